@@ -133,8 +133,8 @@ CASES: dict[str, list[Row]] = {
         _sooner("repeated after a restart", "restarted", 10),
         _sooner("repeated with 32 new tokens", "extended", None),
     ],
-    "twin": [_peer(TWIN, DECODE, 4), _peer(TWIN, PREFILL, 2), *_disk(TWIN, 0.85)],
-    "twin-4096": [_peer(replace(TWIN, prefill=4096, decode=0), PREFILL, 2)],
+    # `twin` and its GGUF leave no room in 72 GB for a third form. So its packs are measured before
+    # that file is made, and Q4_0 is made from that file once nothing needs `twin` any more.
     "twin-8192": [
         Row("prefill", TWIN_8192, PREFILL),
         Row("decode", TWIN_8192, DECODE),
@@ -142,6 +142,9 @@ CASES: dict[str, list[Row]] = {
     ],
     "twin-lossless": [_pack(TWIN, "lossless", None), *_disk(TWIN.on("lossless"), most=1.9e9)],
     "twin-4bit": [_pack(TWIN, "4bit", None), *_disk(TWIN.on("4bit"), most=0.48e9)],
+    "twin": [_peer(TWIN, DECODE, 4), _peer(TWIN, PREFILL, 2), *_disk(TWIN, 0.85)],
+    "twin-4096": [_peer(replace(TWIN, prefill=4096, decode=0), PREFILL, 2)],
+    "twin-4bit-peer": [_peer(TWIN.on("4bit"), f, None, ["q4_0.gguf"]) for f in (DECODE, PREFILL)],
     "v4": [Row("decode", V4, DECODE), *_disk(V4, 0.8)],
 }
 
