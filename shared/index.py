@@ -54,6 +54,11 @@ class Index:
         return next(iter(self.experts.values()))[0]
 
     @property
+    def routed_bytes(self) -> int:
+        """The size of the experts that one token uses."""
+        return len(self.experts) * self.top_k * sum(m.nbytes for m in self.first_expert.values())
+
+    @property
     def kv_dtype(self) -> np.dtype:
         """Only a float32 model caches its keys in more than 16 bits."""
         embedding = self.matrices[self.embedding]

@@ -27,7 +27,12 @@ DTYPES: dict[str, np.dtype] = {
         "F8_E4M3": "u1", "F8_E8M0": "u1",
     }.items()
 }  # fmt: skip
-_F_NOCACHE = 48  # macOS
+
+
+def bypass_mac_cache(fd: int) -> None:
+    """macOS has no O_DIRECT, and sets the like on an open file. Elsewhere this does nothing."""
+    if sys.platform == "darwin":
+        fcntl.fcntl(fd, fcntl.F_NOCACHE, 1)
 
 
 class File:
@@ -81,9 +86,8 @@ class File:
     def _open(self, direct: bool) -> Iterator[int]:
         fd = os.open(self.path, os.O_RDONLY | (getattr(os, "O_DIRECT", 0) if direct else 0))
         try:
-            if sys.platform == "darwin":
-                fcntl.fcntl(fd, _F_NOCACHE, 1)
-            elif not direct:
+            bypass_mac_cache(fd)
+            if sys.platform == "linux" and not direct:
                 # Read-ahead would fill the page cache, which counts against the budget.
                 os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)
             yield fd

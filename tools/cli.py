@@ -3,9 +3,10 @@
 import click
 
 from pyrite.shared.command import Commands
-from pyrite.tools.bench.cli import bench, compare, quality, simulate, soak
-from pyrite.tools.doctor import doctor
+from pyrite.tools.bench.cli import bench, compare, quality, soak
+from pyrite.tools.doctor.cli import doctor
 from pyrite.tools.pack.cli import pack
+from pyrite.tools.simulate.cli import simulate
 from pyrite.tools.verify.cli import verify
 
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from pyrite.daemon.policy import NextUse
-from pyrite.tools.simulate import Step, replay
+from pyrite.tools.simulate.replay import Step, replay
 
 LAYERS, EXPERTS, TOP_K = 8, 16, 4
 POSITIONS = [2 * layer + 1 for layer in range(LAYERS) for _ in range(EXPERTS)]

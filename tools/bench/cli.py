@@ -1,11 +1,10 @@
-"""The commands that measure: `bench`, `compare` and `simulate`."""
+"""The commands that measure: `bench`, `compare`, `quality` and `soak`."""
 
 import json
 import math
 import signal
 import sys
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -168,29 +167,3 @@ def soak(model: str, memory: int, minutes: float, clients: int, kill_every: floa
     click.echo(json.dumps(figures, indent=2))
     if broken := [key for key in ("wrong", "hung", "failed", "leaked_pins") if figures[key]]:
         raise PyriteError(f"The soak failed: {', '.join(broken)}.")
-
-
-@click.command(context_settings={"show_default": True})
-@click.argument("model", required=False)
-@click.option("--memory", "budgets", type=Size(), multiple=True, help="A budget to try; repeat it.")
-@click.option("--trace", type=Path, help="Replay this trace instead of recording one.")
-@click.option("--save", type=Path, help="Keep the trace in this file.")
-@_text
-@click.option("--prefill", type=click.IntRange(1, _TOKENS), default=512, help="Tokens of prompt.")
-@click.option("--decode", type=click.IntRange(1, _TOKENS), default=128, help="Tokens after it.")
-@click.option("--disk", type=Size(), help="Bytes a second.  [default: measured]")
-@click.option("--plot", type=Path, help="Also draw the curves, in a PNG or SVG file.")
-@click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
-def simulate(model: str | None, plot: Path | None, as_json: bool, **options: Any) -> None:
-    """Show what more memory would buy for MODEL, or for the model that was last used."""
-    from pyrite.shared.home import Home
-    from pyrite.shared.service import prepare
-    from pyrite.tools import curves, simulate
-
-    if plot and not find_spec("matplotlib"):
-        raise PyriteError("--plot needs matplotlib. Install Pyrite with its `plot` extra.")
-    model = prepare(Home.default(), {"model": model})
-    points = simulate.sweep(model, **options)
-    click.echo(curves.to_json(points) if as_json else curves.table(points))
-    if plot:
-        curves.plot(points, Path(model).name, plot)

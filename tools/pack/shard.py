@@ -1,6 +1,5 @@
 """Writes one safetensors file as a stream, with aligned tensors and their checksums."""
 
-import fcntl
 import json
 import math
 import os
@@ -12,12 +11,11 @@ import numpy as np
 import xxhash
 
 from pyrite.shared.sizes import PAGE, MiB, round_up
-from pyrite.shared.tensors import DTYPES
+from pyrite.shared.tensors import DTYPES, bypass_mac_cache
 
 TENSOR_ALIGNMENT = 64
 _FLUSH_BYTES = 64 * MiB
 _ENTRY_BYTES = 300  # more than a header entry without its name, and one for its padding
-_F_NOCACHE = 48  # macOS
 
 
 class Slice(NamedTuple):
@@ -41,8 +39,7 @@ class ShardWriter:
         room = sum(len(json.dumps(name)) + _ENTRY_BYTES for name in names)
         self._start = round_up(room + _ENTRY_BYTES, PAGE)
         self._end = self._unflushed = 0
-        if sys.platform == "darwin":
-            fcntl.fcntl(fd, _F_NOCACHE, 1)
+        bypass_mac_cache(fd)
 
     def align(self, step: int) -> None:
         """Fill the hole with a tensor, as safetensors allows no gaps."""

@@ -7,11 +7,10 @@ from click.testing import CliRunner
 from pyrite.daemon.planner import Planner
 from pyrite.shared.index import Index
 from pyrite.shared.sizes import MiB, parse_size
-from pyrite.tools import doctor as doctor_module
-from pyrite.tools import sketch
 from pyrite.tools.bench.checkpoints import DEEPSEEK_V2_LITE
 from pyrite.tools.cli import main
-from pyrite.tools.forecast import Machine, forecast
+from pyrite.tools.doctor import bandwidth, sketch
+from pyrite.tools.doctor.forecast import Machine, forecast
 from pyrite.tools.pack.packer import pack
 from support import tiny
 
@@ -53,7 +52,7 @@ def test_the_forecast_for_deepseek_v2_lite():
 
 
 def test_it_reports_on_the_machine_and_a_model_that_is_only_a_config(tmp_path, monkeypatch):
-    monkeypatch.setattr(doctor_module, "SAMPLE_BYTES", 16 * MiB)
+    monkeypatch.setattr(bandwidth, "SAMPLE_BYTES", 16 * MiB)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "not" / "yet"))
     model = tiny.build("granite_bf16", tmp_path / "model")
     shutil.move(model / "model.safetensors", model / "elsewhere")

@@ -7,9 +7,9 @@ from click.testing import CliRunner
 
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.index import Index
-from pyrite.tools import routing
 from pyrite.tools.cli import main
-from pyrite.tools.simulate import Belady, LeastRecent, Step, replay
+from pyrite.tools.simulate import routing
+from pyrite.tools.simulate.replay import Belady, LeastRecent, Step, replay
 
 
 def misses(requests, policy, slots):
@@ -67,3 +67,18 @@ def test_a_damaged_or_foreign_trace_is_refused(tiny_model, tmp_path):
     routing.save(routing.Trace(experts + 999, 4, 1e9), path)
     with pytest.raises(PyriteError, match="another shape"):
         routing.load(path, index)
+
+
+@pytest.mark.parametrize(
+    ("option", "cause"),
+    [
+        ("--memory=1MB", "1MB"),
+        ("--save=missing/trace", "Make that folder"),
+        ("--plot=missing/plot.png", "Make that folder"),
+        ("--plot=plot.txt", ".png"),
+    ],
+)
+def test_a_wrong_option_is_refused_before_the_recording(tiny_model, monkeypatch, option, cause):
+    monkeypatch.setattr(routing, "record", lambda *_: pytest.fail("it recorded"))
+    result = CliRunner().invoke(main, ["simulate", str(tiny_model("granite_bf16")), option])
+    assert result.exit_code == 1 and cause in result.stderr

@@ -7,12 +7,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pyrite.daemon.planner import Planner
-from pyrite.shared import families
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.index import Index
 from pyrite.shared.plan import BackendName
 from pyrite.shared.sizes import round_up
-from pyrite.tools import sketch
+from pyrite.tools.doctor import sketch
 from pyrite.tools.pack.contents import Form
 
 WORKING_CONTEXT = 8192  # what the recommended budget leaves room for
@@ -39,7 +38,6 @@ def forecast(
     config: dict[str, Any], folder: Path | None, machine: Machine, memory: int
 ) -> list[Forecast]:
     """Where the weights are at hand in `folder`, their headers are used in place of a sketch."""
-    families.check_supported(config, None)
     with tempfile.TemporaryDirectory(prefix="pyrite-") as scratch:
         index = Index(folder) if folder else sketch.from_config(config, Path(scratch, "source"))
         first = _forecast("as it is", index, machine, memory)
@@ -48,8 +46,9 @@ def forecast(
             first = first._replace(disk=first.disk + extra * first.disk // index.layers)
         found = [first]
         for form, pack in _packs(index, Path(scratch)):
+            each, last = _forecast(form, pack, machine, memory), found[-1]
             # Where only the trunk can shrink, two forms may come to the same.
-            if (each := _forecast(form, pack, machine, memory))[2:] != found[-1][2:]:
+            if each._replace(form=last.form, disk=last.disk) != last:
                 found.append(each)
         return found
 
@@ -62,7 +61,7 @@ def _packs(index: Index, scratch: Path) -> Iterator[tuple[str, Index]]:
 
 def _forecast(form: str, index: Index, machine: Machine, memory: int) -> Forecast:
     planner = Planner(index, machine.backend, machine.zero_copy)
-    experts = len(index.experts) * index.top_k * sum(m.nbytes for m in index.first_expert.values())
+    experts = index.routed_bytes
     context = min(WORKING_CONTEXT, planner.longest)
     recommended = planner.minimum(context) + planner.trunk_bytes + experts
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.sizes import format_size
-from pyrite.tools.simulate import Point
+from pyrite.tools.simulate.sweep import Point
 
 LABELS = {"pyrite": "Pyrite", "lru": "LRU", "belady": "Belady's optimum"}
 
@@ -45,5 +45,5 @@ def plot(points: list[Point], title: str, path: Path) -> None:
     figure.suptitle(title, parse_math=False)
     try:
         figure.savefig(path, dpi=110)
-    except (OSError, ValueError) as error:
-        raise PyriteError(f"Cannot write {path}: {error}.") from error
+    except OSError as error:
+        raise PyriteError(f"Cannot write {path}: {error.strerror}.") from error

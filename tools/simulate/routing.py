@@ -19,6 +19,8 @@ VERSION = 1
 CHUNK = 256  # tokens of a pass; each needs logits, or the last layer would skip it
 TIMED_TOKENS = 4
 
+Report = Callable[[str], None]  # takes a line of progress
+
 
 class Trace(NamedTuple):
     experts: np.ndarray  # [token, MoE layer, top k]
@@ -28,11 +30,10 @@ class Trace(NamedTuple):
 
 def token_bytes(index: Index) -> int:
     """The weights that one token uses."""
-    expert = sum(stored.nbytes for stored in index.first_expert.values())
-    return sum(m.nbytes for m in index.trunk.values()) + len(index.experts) * index.top_k * expert
+    return sum(stored.nbytes for stored in index.trunk.values()) + index.routed_bytes
 
 
-def record(index: Index, plan: Plan, text: str, prefill: int, decode: int) -> Trace:
+def record(index: Index, plan: Plan, text: str, prefill: int, decode: int, report: Report) -> Trace:
     """Run the model over `text`. Routing is causal, so large chunks choose as decode would."""
     from pyrite.tools.embedded import open_model
     from pyrite.worker.text import Text
@@ -40,7 +41,8 @@ def record(index: Index, plan: Plan, text: str, prefill: int, decode: int) -> Tr
     encoder = Text(index.checkpoint.folder, index.config)
     tokens = first_tokens(encoder.encode(Raw(text)).tokens, prefill + decode)
     with open_model(index, plan) as (runtime, _):
-        runtime.borrower.lease(_lease(plan, len(tokens)))
+        footprint, length = plan.footprint, len(tokens)
+        runtime.borrower.lease(footprint.kv(length) + footprint.scratch(plan.chunk, length))
         seen: list[list[np.ndarray]] = [[] for _ in runtime.moe_layers]
 
         def tapped(run: Callable[..., Any], rows: list[np.ndarray]) -> Callable[..., Any]:
@@ -55,6 +57,7 @@ def record(index: Index, plan: Plan, text: str, prefill: int, decode: int) -> Tr
         cache, timed = runtime.new_cache(), min(TIMED_TOKENS, decode)
         bulk, costs = tokens[:-timed], []
         for start in range(0, len(bulk), CHUNK):
+            report(f"Recording: {start:,} of {length:,} tokens")
             chunk = bulk[start : start + CHUNK]
             runtime.forward(chunk, cache, logits=len(chunk))
         for token in tokens[-timed:]:
@@ -63,10 +66,6 @@ def record(index: Index, plan: Plan, text: str, prefill: int, decode: int) -> Tr
             costs.append(sum(s - before[k] for k, s in runtime.seconds.items() if k != "wait"))
     experts = np.stack([np.concatenate(rows) for rows in seen], axis=1)
     return Trace(experts, prefill, token_bytes(index) / min(costs))
-
-
-def _lease(plan: Plan, tokens: int) -> int:
-    return plan.footprint.kv(tokens) + plan.footprint.scratch(plan.chunk, tokens)
 
 
 def save(trace: Trace, path: Path) -> None:
@@ -86,14 +85,14 @@ def load(path: Path, index: Index) -> Trace:
                 for name in ("version", *Trace._fields)
                 if f"{name}.npy" in archive.namelist()
             }
-        if (version := int(fields["version"])) != VERSION:
-            raise PyriteError(
-                f"{path} is a trace of version {version}, not {VERSION}. Record it anew."
-            )
+        if (version := int(fields["version"])) > VERSION:
+            raise PyriteError(f"{path} is a trace of the later version {version}. Upgrade Pyrite.")
         trace = Trace(fields["experts"], int(fields["prefill"]), float(fields["compute_bytes_s"]))
         _check(trace)
     except OSError as error:
-        raise PyriteError(f"Cannot read {path}: {error.strerror or error}.") from error
+        raise PyriteError(
+            f"Cannot read {path}: {error.strerror or error}. Check its name."
+        ) from error
     except PyriteError:
         raise
     except Exception as error:  # zipfile, zlib and NumPy have a dozen ways to say so

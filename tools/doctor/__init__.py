@@ -1,0 +1,1 @@
+"""What this machine can do, and what a model would need of it."""

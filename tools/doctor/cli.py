@@ -1,0 +1,75 @@
+"""`pyrite-tools doctor`."""
+
+import shutil
+from typing import TYPE_CHECKING
+
+import click
+
+from pyrite.shared.command import Size
+from pyrite.shared.sizes import format_size
+
+if TYPE_CHECKING:
+    from pyrite.tools.doctor.forecast import Forecast
+
+
+@click.command()
+@click.argument("model", required=False)
+@click.option("--memory", type=Size(), help="Estimate for this budget.  [default: a third of RAM]")
+@click.option(
+    "--backend",
+    type=click.Choice(["auto", "cpu", "mlx"]),
+    default="auto",
+    help="The back end to check.  [default: MLX on Apple silicon, or else the CPU]",
+)
+def doctor(model: str | None, memory: int | None, backend: str) -> None:
+    """Check this machine, and say what a model would need.
+
+    MODEL is a Hugging Face id or a folder. No weights are downloaded.
+    """
+    from pyrite.daemon.backends import choose_backend
+    from pyrite.daemon.system import total_memory
+    from pyrite.shared import families, hub
+    from pyrite.shared.spinner import Spinner
+    from pyrite.tools.bench.machine import hardware
+    from pyrite.tools.doctor import bandwidth
+
+    name, zero_copy = choose_backend(backend)
+    with Spinner("Looking for the model") as spinner:
+        config = hub.fetch_config(model) if model else None
+        if config is not None:
+            families.check_supported(config, None)
+        folder = hub.find_model(model) if model else None
+        spinner.text = "Measuring the disk and memory"
+        place = folder or bandwidth.download_folder()
+        disk, memory_bytes_s, facts = bandwidth.of_disk(place), bandwidth.of_memory(), hardware()
+    lines = {
+        "Machine": f"{facts.cpu}, {facts.cores} cores, {facts.system}",
+        "Memory": f"{format_size(total_memory())}, read at {format_size(memory_bytes_s)}/s",
+        "Back end": name,
+        "Zero-copy": "works" if zero_copy else "does not work, so weights are copied for use",
+        "Disk": f"{format_size(disk.bytes_s)}/s, {format_size(shutil.disk_usage(place).free)} free",
+        "Measured in": str(place),
+        "Direct I/O": "works" if disk.direct else "does not work, so that speed may be the cache's",
+    }
+    click.echo("\n".join(f"{key:<12}{value}" for key, value in lines.items()))
+    if config is None:
+        return
+    with Spinner("Planning each form of the model"):
+        from pyrite.tools.doctor.forecast import Machine, forecast
+
+        budget = total_memory() // 3 if memory is None else memory
+        machine = Machine(name, zero_copy, disk.bytes_s, memory_bytes_s)
+        forecasts = forecast(config, folder, machine, budget)
+    click.echo(f"\n{model} ({config['model_type']})\n{_table(forecasts, budget)}")
+
+
+def _table(forecasts: list["Forecast"], budget: int) -> str:
+    rows: list[tuple[str, ...]] = [
+        ("Form", "Disk", "Smallest", "Recommended", "tok/s", f"tok/s in {format_size(budget)}")
+    ]
+    for each in forecasts:
+        sizes = map(format_size, (each.disk, each.smallest, each.recommended))
+        asked = f"{each.tok_s:.3g}" if each.tok_s else "too small"
+        rows.append((each.form, *sizes, f"{each.recommended_tok_s:.3g}", asked))
+    lines = ["{:<16}{:>8}{:>10}{:>13}{:>9}{:>17}".format(*row) for row in rows]
+    return "\n".join(lines) + "\nSpeeds are estimates of decode from the two bandwidths alone."

@@ -1,0 +1,1 @@
+"""What more memory would buy, from a recording of the experts that tokens choose."""
