@@ -3,7 +3,7 @@
 import click
 
 from pyrite.shared.command import Commands
-from pyrite.tools.bench.cli import bench, compare, quality, soak
+from pyrite.tools.bench.cli import bench, compare, quality, soak, timings
 from pyrite.tools.doctor.cli import doctor
 from pyrite.tools.pack.cli import pack
 from pyrite.tools.simulate.cli import simulate
@@ -24,3 +24,4 @@ main.add_command(compare)
 main.add_command(quality)
 main.add_command(simulate)
 main.add_command(soak)
+main.add_command(timings)

@@ -10,7 +10,7 @@ import psutil
 from pyrite.shared import processes
 from pyrite.shared.errors import PyriteError
 from pyrite.tools.bench.children import Command, run
-from pyrite.tools.bench.machine import memory_cgroup
+from pyrite.tools.bench.memory import memory_cgroup
 
 DROP_CACHES = Path("/proc/sys/vm/drop_caches")
 _JOIN = 'echo $$ > "$0" && exec "$@"'

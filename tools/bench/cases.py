@@ -1,12 +1,9 @@
 """What `compare` measures, and the target for each figure."""
 
-import fnmatch
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Literal, NamedTuple
 
-from pyrite.shared.errors import PyriteError
 from pyrite.shared.sizes import MiB
 
 
@@ -87,6 +84,7 @@ def _in_ram(trial: Trial, decode: float, forms: list[str], prefill: float | None
     return [_peer(trial, PREFILL, prefill, forms), _peer(trial, DECODE, decode, forms)]
 
 
+# In the order that shares most runs and needs least disk.
 CASES: dict[str, list[Row]] = {
     "small": _in_ram(SMALL, 0.7, BF16, prefill=1.5),
     "small-4096": _in_ram(replace(SMALL, prefill=4096), 0.7, BF16, prefill=1.5),
@@ -147,12 +145,3 @@ CASES: dict[str, list[Row]] = {
     "twin-4bit-peer": [_peer(TWIN.on("4bit"), f, None, ["q4_0.gguf"]) for f in (DECODE, PREFILL)],
     "v4": [Row("decode", V4, DECODE), *_disk(V4, 0.8)],
 }
-
-
-def select(patterns: Sequence[str]) -> list[list[Row]]:
-    """The cases that match, in the order that shares most runs and needs least disk."""
-    for pattern in patterns:
-        if not fnmatch.filter(CASES, pattern):
-            raise PyriteError(f"There is no case {pattern!r}. The cases are {', '.join(CASES)}.")
-    chosen = {name for pattern in patterns or ["*"] for name in fnmatch.filter(CASES, pattern)}
-    return [rows for name, rows in CASES.items() if name in chosen]

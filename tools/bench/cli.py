@@ -1,4 +1,4 @@
-"""The commands that measure: `bench`, `compare`, `quality` and `soak`."""
+"""The commands that measure."""
 
 import json
 import math
@@ -14,10 +14,18 @@ from pyrite.shared.command import Size
 from pyrite.shared.errors import PyriteError
 
 _TOKENS = 1 << 20
+_command = click.command(context_settings={"show_default": True})
 _text = click.option(
     "--text",
     type=click.Path(path_type=Path),
     help="A UTF-8 file to feed.  [default: source from Python's standard library]",
+)
+_peer_python = click.option(
+    "--peer-python",
+    type=Path,
+    default=sys.executable,
+    show_default="this one",
+    help="A Python that has llama-cpp-python.",
 )
 
 
@@ -26,7 +34,7 @@ def _clean_up_on_signals() -> None:
         signal.signal(number, lambda number, _: sys.exit(128 + number))
 
 
-@click.command(context_settings={"show_default": True})
+@_command
 @click.argument("model")
 @click.option("--memory", type=Size(), help="The budget, such as 5GB or 2560MiB.")
 @_text
@@ -45,14 +53,14 @@ def _clean_up_on_signals() -> None:
 def bench(as_json: bool, **options: Any) -> None:
     """Measure MODEL's speed, in a service of its own."""
     from pyrite.tools.bench.measure import Benchmark, measure
-    from pyrite.tools.bench.table import describe
+    from pyrite.tools.bench.summary import describe
 
     _clean_up_on_signals()
     figures = measure(Benchmark(**options))
     click.echo(json.dumps(figures) if as_json else describe(figures))
 
 
-@click.command(context_settings={"show_default": True})
+@_command
 @click.argument("patterns", metavar="[CASE]...", nargs=-1)
 @click.option(
     "--work",
@@ -60,9 +68,7 @@ def bench(as_json: bool, **options: Any) -> None:
     required=True,
     help="The folder for workloads and results.jsonl.",
 )
-@click.option(
-    "--peer-python", type=Path, help="A Python that has llama-cpp-python.  [default: this one]"
-)
+@_peer_python
 @click.option(
     "--runs", type=click.IntRange(0), default=3, help="Runs for each median. 0 only builds."
 )
@@ -78,7 +84,7 @@ def bench(as_json: bool, **options: Any) -> None:
 def compare(
     patterns: tuple[str, ...],
     work: Path,
-    peer_python: Path | None,
+    peer_python: Path,
     runs: int,
     once_over: float | None,
     prune: bool,
@@ -91,16 +97,17 @@ def compare(
     Capped cases need root on Linux, and drop the machine's page cache before each run.
     """
     from pyrite.tools.bench import cap
-    from pyrite.tools.bench.cases import select
+    from pyrite.tools.bench.cases import CASES
     from pyrite.tools.bench.compare import HEADER, Comparison, trials_of
     from pyrite.tools.bench.llama import Llama
+    from pyrite.tools.bench.patterns import select
     from pyrite.tools.bench.workloads import Workloads
 
     _clean_up_on_signals()
-    cases, work = select(patterns), work.resolve()
+    cases, work = select(patterns, CASES).values(), work.resolve()
     trials = trials_of([row for rows in cases for row in rows])
     report = partial(click.echo, err=True)
-    llama = Llama(peer_python or Path(sys.executable), work)
+    llama = Llama(peer_python, work)
     if any(trial.is_peer for trial in trials):
         report(f"The peer is llama-cpp-python {llama.version}")
     if runs and any(trial.memory != "all" for trial in trials):
@@ -124,33 +131,53 @@ def compare(
         raise PyriteError(f"{len(comparison.errors)} of the runs failed. See {log}.")
 
 
-@click.command(context_settings={"show_default": True})
+@_command
+@click.argument("model")
+@click.argument("patterns", metavar="[CASE]...", nargs=-1)
+@click.option("--memory", type=Size(), help="The service's budget.  [default: a third of RAM]")
+def timings(model: str, patterns: tuple[str, ...], memory: int | None) -> None:
+    """Time each command and interface on MODEL, cold and warm.
+
+    A CASE is the name in a row of the table, or a pattern such as 'http*'. The default is all.
+    They run in a temporary home, with a service of their own.
+    """
+    from pyrite.tools.bench.patterns import select
+    from pyrite.tools.bench.rig import open_rig
+    from pyrite.tools.bench.timing_cases import CASES
+    from pyrite.tools.bench.timings import lines
+
+    _clean_up_on_signals()
+    cases = select(patterns, CASES)
+    with open_rig(model, memory) as rig:
+        for line in lines(rig, cases):
+            click.echo(line)
+
+
+@_command
 @click.argument("model")
 @click.argument("others", metavar="[OTHER]...", nargs=-1)
 @_text
 @click.option("--passages", type=click.IntRange(1, 32), default=4, help="Each is 512 tokens.")
 @click.option("--memory", type=Size(), help="The budget for running each model.")
-@click.option(
-    "--peer-python", type=Path, help="A Python that has llama-cpp-python.  [default: this one]"
-)
+@_peer_python
 def quality(
     model: str,
     others: tuple[str, ...],
     text: Path | None,
     passages: int,
     memory: int | None,
-    peer_python: Path | None,
+    peer_python: Path,
 ) -> None:
     """Measure how far each OTHER, a pack or a GGUF file, is from MODEL."""
     from pyrite.tools.bench.llama import Llama
     from pyrite.tools.bench.quality import table
 
-    llama = Llama(peer_python or Path(sys.executable), Path())
+    llama = Llama(peer_python, Path())
     for line in table(model, others, text, passages, memory, llama):
         click.echo(line)
 
 
-@click.command(context_settings={"show_default": True})
+@_command
 @click.argument("model")
 @click.option("--memory", type=Size(), default="1500MB", help="The budget, and the cap.")
 @click.option("--minutes", type=click.FloatRange(0.1), default=30)

@@ -12,14 +12,14 @@ from typing import Any
 
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.sizes import format_size
-from pyrite.tools.bench import cap, children
+from pyrite.tools.bench import cap, children, table
 from pyrite.tools.bench.cases import Row, Trial
 from pyrite.tools.bench.llama import THREADS
 from pyrite.tools.bench.measure import VERSION, context_for
 from pyrite.tools.bench.text import passages
 from pyrite.tools.bench.workloads import Workloads
 
-HEADER = "| Workload | Figure | Pyrite | Against | Ratio | Target | Runs |\n|" + "---|" * 7
+HEADER = table.header("Workload", "Figure", "Pyrite", "Against", "Ratio", "Target", "Runs", left=7)
 Runner = Callable[[children.Command, str, str], str]
 
 
@@ -101,8 +101,7 @@ class Comparison:
     def _line(self, row: Row) -> str:
         trials, cells = trials_of([row]), [name_of(row.trial), row.title]
         if error := next(filter(None, map(self.errors.get, trials)), None):
-            cells += [f"failed: {error.replace('|', '/')}", "", "", "", ""]
-            return f"| {' | '.join(cells)} |"
+            return table.row(*cells, f"failed: {error}", "", "", "", "")
         ours = self._median(row.trial, row.figure)
         others = [self._median(trial, row.figure) for trial in row.against]
         theirs = self._median(row.trial, row.over) if row.over else max(others, default=None)
@@ -119,7 +118,7 @@ class Comparison:
         cells += [_amount(row.figure, ours)]
         cells += [_amount(row.figure, theirs), show(judged)] if theirs else ["", ""]
         cells += [target + {True: ": met", False: ": **missed**", None: ""}[met], str(runs)]
-        return f"| {' | '.join(cells)} |"
+        return table.row(*cells)
 
     def _median(self, trial: Trial, figure: str) -> float:
         return float(statistics.median(figures[figure] for figures in self.results[trial]))

@@ -1,24 +1,23 @@
 """The ways to put a service through a text, each of which returns its figures."""
 
 import asyncio
-import json
 import time
 from collections import Counter
 from collections.abc import Callable
-from contextlib import aclosing, closing
-from http.client import HTTPConnection
+from contextlib import aclosing, suppress
 from typing import Any, NamedTuple
-from urllib.parse import urlsplit
+
+import psutil
 
 from pyrite.client.connection import astream, get_status
+from pyrite.shared import processes
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.events import Delta, Done
 from pyrite.shared.home import Home
 from pyrite.shared.requests import Generate, Raw, Sampling
-from pyrite.shared.settings import load_settings
 from pyrite.shared.status import Status
-from pyrite.tools.bench.machine import system_bytes_read
 from pyrite.tools.bench.session import Session
+from pyrite.tools.bench.web import Gateway
 
 Figures = dict[str, Any]
 
@@ -33,7 +32,7 @@ class Moment(NamedTuple):
     @classmethod
     def now(cls, home: Home) -> "Moment":
         status = get_status(home)
-        return cls(time.perf_counter(), status, system_bytes_read(status.daemon_pid))
+        return cls(time.perf_counter(), status, _system_bytes_read(status.daemon_pid))
 
     def seconds(self) -> Counter[str]:
         total: Counter[Any] = Counter()
@@ -93,6 +92,15 @@ class Stopwatch:
         }
 
 
+def _system_bytes_read(pid: int) -> int:
+    """What the kernel has read from storage for a process and its descendants. 0 on macOS."""
+    total = 0
+    for process in processes.family(pid):
+        with suppress(psutil.Error, AttributeError):
+            total += process.io_counters().read_bytes
+    return total
+
+
 def _spent(start: Moment, end: Moment) -> dict[str, float]:
     spent: dict[str, float] = dict(end.seconds() - start.seconds())
     return spent | {"other": max(0.0, end.time - start.time - sum(spent.values()))}
@@ -146,19 +154,10 @@ def http(session: Session, texts: list[list[int]], prefill: int, overlap: bool) 
     # With logprobs, every token has a chunk of its own, even half a character.
     body = {"prompt": text[:prefill], "max_tokens": len(text) - prefill, "logprobs": 0}
     body |= {"temperature": 0, "stream": True}
-    headers = {"Content-Type": "application/json"}
-    if key := load_settings(session.home).api_key:
-        headers["Authorization"] = f"Bearer {key}"
-    watch = Stopwatch(session.home, 1)
-    with closing(HTTPConnection(urlsplit(watch.began.status.url).netloc)) as connection:
-        connection.request("POST", "/v1/completions", json.dumps(body), headers)
-        for line in connection.getresponse():
-            if line.startswith((b"data: {", b"{")):
-                chunk = json.loads(line.removeprefix(b"data: "))
-                if error := chunk.get("error"):
-                    raise PyriteError(error["message"])
-                for _ in (chunk["choices"][0].get("logprobs") or {}).get("tokens", ()):
-                    watch.token(0)
+    gateway, watch = Gateway(session.home), Stopwatch(session.home, 1)
+    for chunk in gateway.events("/v1/completions", body):
+        for _ in (chunk["choices"][0].get("logprobs") or {}).get("tokens", ()):
+            watch.token(0)
     watch.done(0, len(text) - prefill)
     return watch.prefill(prefill) | watch.decode()
 

@@ -1,6 +1,6 @@
 """One benchmark from start to end: the disk, then a fresh service, then the report."""
 
-import threading
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,9 +14,9 @@ from pyrite.shared.errors import PyriteError
 from pyrite.shared.hub import canonical_name, fetch_model
 from pyrite.shared.requests import Generate, Raw
 from pyrite.shared.status import Status
-from pyrite.tools.bench import drive, machine
+from pyrite.tools.bench import drive, machine, memory
 from pyrite.tools.bench.children import call
-from pyrite.tools.bench.session import temporary_service
+from pyrite.tools.bench.session import temporary_session
 from pyrite.tools.bench.text import first_tokens, passages
 
 VERSION = 1  # of the JSON
@@ -49,7 +49,8 @@ def measure(bench: Benchmark) -> drive.Figures:
     flags = service.canonical_flags(flags | {"context": context_for(count)})
     fetch_model(bench.model)  # here, where its progress shows
     disk = call(f"{__package__}.probes:bandwidth", flags["model"], what="Reading the model")
-    with temporary_service(flags) as session:
+    with temporary_session(flags) as session:
+        session.start()
         tokens = [first_tokens(session.tokenize(text), count) for text in texts]
         if bench.warm:
             drive.together(session.home, [Generate(Raw(tokens[0][:64]), 4, reuse=False)])
@@ -93,19 +94,10 @@ def _children(status: Status) -> set[int | None]:
 def _peak_memory(budget: int) -> Iterator[drive.Figures]:
     """Yields figures that are filled in at the end."""
     figures: drive.Figures = {}
-    if machine.cgroup_peak(budget):
+    if memory.cgroup_peak(budget):
         yield figures
-        figures |= {"peak_bytes": machine.cgroup_peak(budget), "peak_of": "cgroup"}
-        return
-    samples, stopped = [machine.process_memory()], threading.Event()
-
-    def sample() -> None:
-        while not stopped.wait(SAMPLE_SECONDS):
-            samples.append(machine.process_memory())
-
-    threading.Thread(target=sample, daemon=True).start()
-    try:
-        yield figures
-    finally:
-        stopped.set()
-    figures |= {"peak_bytes": max(*samples, machine.process_memory()), "peak_of": "processes"}
+        figures |= {"peak_bytes": memory.cgroup_peak(budget), "peak_of": "cgroup"}
+    else:
+        with memory.Peak(lambda: memory.process_memory(os.getpid()), SAMPLE_SECONDS) as peak:
+            yield figures
+        figures |= {"peak_bytes": peak.bytes, "peak_of": "processes"}

@@ -16,12 +16,13 @@ from pyrite.shared.index import Index
 from pyrite.shared.requests import Raw
 from pyrite.shared.sizes import format_size
 from pyrite.tools.bench.llama import Llama
+from pyrite.tools.bench.table import header, row
 from pyrite.tools.bench.text import first_tokens, passages
 from pyrite.tools.embedded import open_model
 from pyrite.worker.text.text import Text
 
 PASSAGE_TOKENS = 512
-HEADER = "| Model | Size | Perplexity | KL divergence | Same top token |\n|---|--:|--:|--:|--:|"
+HEADER = header("Model", "Size", "Perplexity", "KL divergence", "Same top token", left=1)
 
 
 class Score(NamedTuple):
@@ -113,4 +114,4 @@ def _size(path: Path) -> int:
 def _row(name: str, size: int, score: Score) -> str:
     divergence = f"{score.divergence:.5f} ± {score.divergence_error:.5f}"
     cells = name, format_size(size), f"{score.perplexity:.3f}", divergence, f"{score.agreement:.1%}"
-    return f"| {' | '.join(cells)} |"
+    return row(*cells)

@@ -1,10 +1,11 @@
 """A real service in a home of its own, which nothing outlives."""
 
 import os
+import signal
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -15,16 +16,18 @@ from pyrite.shared.events import Tokens
 from pyrite.shared.home import Home
 from pyrite.shared.requests import Raw, Tokenize
 from pyrite.shared.settings import Flags
+from pyrite.shared.status import Status
+
+Condition = Callable[[Status], bool]
 
 
 class Session:
     def __init__(self, home: Home, flags: Flags) -> None:
-        self.home, self._flags = home, flags
+        self.home, self.flags = home, flags
 
-    def start(self) -> None:
-        service.launch(self.home, self._flags, self._is_ready)
-        while get_status(self.home).pool.warming:
-            time.sleep(0.05)
+    def start(self, **changes: int) -> None:
+        service.launch(self.home, self.flags | changes, lambda: bool(self._status_if(is_ready)))
+        self.wait(lambda status: not status.pool.warming)
 
     def restart(self) -> None:
         """Stop and start, so that what the service has saved must come from the disk."""
@@ -36,26 +39,46 @@ class Session:
                     os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         self.start()
 
+    def wait(self, wanted: Condition, seconds: float = service.START_SECONDS) -> Status:
+        deadline = time.monotonic() + seconds
+        while (status := self._status_if(wanted)) is None:
+            if time.monotonic() > deadline:
+                raise PyriteError(f"The service did not settle in {seconds:.0f} s.", "unavailable")
+            time.sleep(0.05)
+        return status
+
+    def kill_worker(self) -> float:
+        """The seconds until the daemon has a new one ready."""
+        pid, start = get_status(self.home).workers[0].pid, time.monotonic()
+        os.kill(pid, signal.SIGKILL)
+        self.wait(lambda status: any(w.ready and w.pid != pid for w in status.workers))
+        return time.monotonic() - start
+
     def tokenize(self, text: str) -> list[int]:
         [answer] = stream(Tokenize(Raw(text)), self.home)
         assert isinstance(answer, Tokens)
         return answer.tokens
 
-    def _is_ready(self) -> bool:
+    def _status_if(self, wanted: Condition) -> Status | None:
         with suppress(PyriteError):
-            status = get_status(self.home)
-            return status.state == "ready" and status.gateway_pid is not None
-        return False
+            if wanted(status := get_status(self.home)):
+                return status
+        return None
+
+
+def is_ready(status: Status) -> bool:
+    everyone = status.gateway_pid is not None and all(worker.ready for worker in status.workers)
+    return status.state == "ready" and everyone
 
 
 @contextmanager
-def temporary_service(flags: Flags) -> Iterator[Session]:
+def temporary_session(flags: Flags) -> Iterator[Session]:
+    """Its service is not started yet."""
     # Not in /tmp, which is often memory: saved KV caches would count against the cap.
     parent = os.environ.get("TMPDIR") or "/var/tmp"
     with tempfile.TemporaryDirectory(prefix="pyrite-bench-", dir=parent) as folder:
         session = Session(Home(Path(folder).resolve()), flags | {"port": 0})
         try:
-            session.start()
             yield session
         finally:
             service.stop(session.home)

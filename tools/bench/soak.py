@@ -3,24 +3,19 @@
 Every request is greedy and has been answered once before, alone, so a wrong answer shows.
 """
 
-import json
 import os
 import random
 import signal
 import statistics
 import subprocess
 import sys
-import tempfile
 import threading
 import time
-import urllib.error
-import urllib.request
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import psutil
@@ -33,7 +28,9 @@ from pyrite.shared.home import Home
 from pyrite.shared.requests import Chat, Generate, Sampling, Turn
 from pyrite.shared.status import Status
 from pyrite.tools.bench import cap
+from pyrite.tools.bench.session import Session, is_ready, temporary_session
 from pyrite.tools.bench.text import passages
+from pyrite.tools.bench.web import Gateway
 
 TOKENS = 12
 QUESTIONS = 8
@@ -43,40 +40,21 @@ DISCONNECTS = 0.2  # of requests
 Pieces = Generator[str, None, None]  # of an answer; closing it disconnects
 
 
-class Interrupted(Exception):
-    """The service said that it lost its worker, as it must when one is killed."""
-
-
-def _over_zeromq(home: Home, url: str, question: str) -> Pieces:
+def _over_zeromq(home: Home, question: str) -> Pieces:
     request = Generate(Chat([Turn("user", question)]), TOKENS, sampling=Sampling(temperature=0))
-    try:
-        with closing(stream(request, home)) as events:
-            for event in events:
-                yield event.text if isinstance(event, Delta) else ""
-    except PyriteError as error:
-        raise Interrupted() if "worker stopped" in str(error) else error from None
+    with closing(stream(request, home)) as events:
+        yield from (event.text if isinstance(event, Delta) else "" for event in events)
 
 
-def _over_http(
-    route: str, text_of: Callable[[Any], str], home: Home, url: str, question: str
-) -> Pieces:
+def _over_http(route: str, text_of: Callable[[Any], str], home: Home, question: str) -> Pieces:
     body = {"model": "any", "max_tokens": TOKENS, "temperature": 0, "stream": True}
     body |= {"prompt": question} if route == "completions" else {}
     body |= {} if "prompt" in body else {"messages": [{"role": "user", "content": question}]}
-    headers = {"Content-Type": "application/json"}
-    request = urllib.request.Request(f"{url}/v1/{route}", json.dumps(body).encode(), headers)
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    try:
-        with direct.open(request, timeout=HANG_SECONDS) as response:
-            for line in response:
-                if b"worker stopped" in line:
-                    raise Interrupted()
-                yield text_of(json.loads(line[5:])) if line.startswith(b"data: {") else ""
-    except urllib.error.HTTPError as error:
-        raise Interrupted() if b"worker stopped" in error.read() else error from None
+    with closing(Gateway(home, HANG_SECONDS).events(f"/v1/{route}", body)) as events:
+        yield from map(text_of, events)
 
 
-CLIENTS: list[Callable[[Home, str, str], Pieces]] = [
+CLIENTS: list[Callable[[Home, str], Pieces]] = [
     _over_zeromq,
     partial(
         _over_http, "chat/completions", lambda e: e["choices"][0]["delta"].get("content") or ""
@@ -87,12 +65,12 @@ CLIENTS: list[Callable[[Home, str, str], Pieces]] = [
 
 
 class Soak:
-    def __init__(self, home: Home, seconds: float) -> None:
-        self._home, self._url = home, get_status(home).url
+    def __init__(self, session: Session, seconds: float) -> None:
+        self._session, self._home = session, session.home
         texts = passages(None, QUESTIONS, 200)
         questions = [f"Explain this:\n{text[: 100 + 150 * n]}" for n, text in enumerate(texts)]
         self._expected = {
-            (client, question): "".join(client(home, self._url, question))
+            (client, question): "".join(client(self._home, question))
             for question in questions
             for client in CLIENTS
         }
@@ -109,16 +87,16 @@ class Soak:
             while time.monotonic() + kill_every < self._end:
                 time.sleep(kill_every - (restarts[-1] if restarts else 0))
                 samples.append(_resources(status := get_status(self._home)))
-                restarts.append(self._kill_worker(status))
+                restarts.append(self._session.kill_worker())
                 if time.monotonic() - min(self._heard.values()) > HANG_SECONDS:
                     self._count("hung")
                     os.kill(status.daemon_pid, signal.SIGTERM)  # frees the clients
                     break
             for client in running:
                 client.result()
-        pinned = _wait(self._home, lambda status: not status.requests).pool.pinned
-        with suppress(TimeoutError):
-            pinned = _wait(self._home, lambda status: not status.pool.pinned, 10).pool.pinned
+        self._session.wait(lambda status: not status.requests, HANG_SECONDS)
+        with suppress(PyriteError):
+            self._session.wait(lambda status: not status.pool.pinned, 10)
         third = max(len(samples) // 3, 1)
         return {
             **dict.fromkeys(("right", "disconnected", "interrupted", "wrong", "hung", "failed"), 0),
@@ -126,7 +104,7 @@ class Soak:
             "workers_killed": len(restarts),
             "median_restart_s": statistics.median(restarts),
             "longest_restart_s": max(restarts),
-            "leaked_pins": pinned,
+            "leaked_pins": get_status(self._home).pool.pinned,
             "first_third": _medians(samples[:third]),
             "last_third": _medians(samples[-third:]),
         }
@@ -135,10 +113,10 @@ class Soak:
         choices = random.Random(seed)
         while time.monotonic() < self._end:
             (client, question), expected = choices.choice(list(self._expected.items()))
-            patience = choices.randrange(40) if choices.random() < DISCONNECTS else None
+            patience = choices.randrange(2 * TOKENS) if choices.random() < DISCONNECTS else None
             self._heard[seed], text = time.monotonic(), ""
             try:
-                with closing(client(self._home, self._url, question)) as pieces:
+                with closing(client(self._home, question)) as pieces:
                     for count, piece in enumerate(pieces):
                         self._heard[seed], text = time.monotonic(), text + piece
                         if count == patience:
@@ -146,18 +124,13 @@ class Soak:
                             break
                     else:
                         self._count("right" if text == expected else "wrong")
-            except Interrupted:
-                self._count("interrupted" if expected.startswith(text) else "wrong")
             except (PyriteError, OSError, LookupError) as error:
-                print(f"A request failed: {error!r}", file=sys.stderr)
-                self._count("failed")
-                time.sleep(1)
-
-    def _kill_worker(self, status: Status) -> float:
-        start, pid = time.monotonic(), status.workers[0].pid
-        os.kill(pid, signal.SIGKILL)
-        _wait(self._home, lambda now: any(w.ready and w.pid != pid for w in now.workers))
-        return time.monotonic() - start
+                if "worker stopped" in str(error):  # which the service must say when one is killed
+                    self._count("interrupted" if expected.startswith(text) else "wrong")
+                else:
+                    print(f"A request failed: {error!r}", file=sys.stderr)
+                    self._count("failed")
+                    time.sleep(1)
 
     def _count(self, outcome: str) -> None:
         with self._lock:
@@ -167,37 +140,23 @@ class Soak:
 def soak(
     model: str, memory: int, minutes: float, clients: int, kill_every: float
 ) -> dict[str, Any]:
-    with _capped_service(model, memory) as home:
-        return Soak(home, minutes * 60).run(clients, kill_every)
+    with _capped_service(model, memory) as session:
+        return Soak(session, minutes * 60).run(clients, kill_every)
 
 
 @contextmanager
-def _capped_service(model: str, memory: int) -> Iterator[Home]:
+def _capped_service(model: str, memory: int) -> Iterator[Session]:
     """The clients stay outside the cap: they stand for editors."""
     run = [sys.executable, "-m", "pyrite.daemon", "run", f"--model={model}", f"--memory={memory}"]
-    with (
-        tempfile.TemporaryDirectory(prefix="pyrite-soak-", dir="/var/tmp") as folder,
-        cap.limited(memory, cap.check_possible()) as prefix,
-    ):
-        daemon = subprocess.Popen(
-            [*prefix, *run, "--port=0"], env=os.environ | {"PYRITE_HOME": folder}
-        )
+    with temporary_session({}) as session, cap.limited(memory, cap.check_possible()) as prefix:
+        env = os.environ | {"PYRITE_HOME": str(session.home.root)}
+        daemon = subprocess.Popen([*prefix, *run, "--port=0"], env=env)
         try:
-            _wait(home := Home(Path(folder).resolve()), lambda status: status.state == "ready")
-            yield home
+            session.wait(is_ready, HANG_SECONDS)
+            yield session
         finally:
             processes.end(processes.family(daemon.pid))
             daemon.wait()
-
-
-def _wait(home: Home, wanted: Callable[[Status], bool], seconds: float = HANG_SECONDS) -> Status:
-    deadline = time.monotonic() + seconds
-    while time.monotonic() < deadline:
-        with suppress(PyriteError):
-            if wanted(status := get_status(home)):
-                return status
-        time.sleep(0.05)
-    raise TimeoutError
 
 
 def _resources(status: Status) -> dict[str, int]:

@@ -23,7 +23,7 @@ PACKS = {"lossless": ["--lossless"], "8bit": ["--bits", "8"], "4bit": ["--bits",
 BYTES = {"small": 2.7e9, "wide": 9.95e9, "twin": 31.5e9, "v4": 27.3e9}
 SHARES = {
     "": 1, "lossless": 0.78, "8bit": 0.56, "4bit": 0.34,
-    "bf16.gguf": 1, "q8_0.gguf": 0.54, "q4_0.gguf": 0.3, "q4_k_m.gguf": 0.34,
+    "bf16.gguf": 1, "q4_0.gguf": 0.3, "q4_k_m.gguf": 0.34,
 }  # fmt: skip
 NAMES = [f"{base}-{form}".rstrip("-") for base in BYTES for form in SHARES]
 SPARE_BYTES = 1e9

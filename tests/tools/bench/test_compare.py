@@ -15,7 +15,8 @@ from pyrite.tools.bench.checkpoints import build_wide
 from pyrite.tools.bench.children import run
 from pyrite.tools.bench.compare import Comparison, trials_of
 from pyrite.tools.bench.llama import Llama
-from pyrite.tools.bench.machine import memory_cgroup
+from pyrite.tools.bench.memory import memory_cgroup
+from pyrite.tools.bench.patterns import select
 from pyrite.tools.bench.workloads import BYTES, NAMES, SHARES, Workloads
 from support.running import embedded
 
@@ -26,10 +27,10 @@ def comparison(work):
 
 
 def test_every_case_runs_on_a_workload_that_can_be_built():
-    rows = [row for rows in cases.select([]) for row in rows]
+    rows = [row for rows in cases.CASES.values() for row in rows]
     assert {trial.workload for trial in trials_of(rows)} <= set(NAMES)
     with pytest.raises(PyriteError, match="wide-4bit"):
-        cases.select(["wid"])
+        select(["wid"], cases.CASES)
 
 
 def test_all_cases_fit_72_gb_and_build_nothing_twice(tmp_path, monkeypatch, granite):
@@ -49,7 +50,7 @@ def test_all_cases_fit_72_gb_and_build_nothing_twice(tmp_path, monkeypatch, gran
     subject._peer = subject._pyrite = lambda trial, path: defaultdict(lambda: 1)
     monkeypatch.setattr(shutil, "disk_usage", usage)
     monkeypatch.setattr(os, "sync", lambda: None)
-    for rows in cases.select([]):
+    for rows in cases.CASES.values():
         list(subject.run(rows))
     assert not subject.errors
     assert "twin-q4_0.gguf" in built and len(built) == len(set(built))
