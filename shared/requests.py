@@ -71,11 +71,11 @@ class Sampling(Struct, omit_defaults=True):
     temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
     top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
     top_k: Annotated[int, Meta(ge=0)] | None = None  # 0: no limit
-    min_p: Annotated[float, Meta(ge=0, le=1)] = 0.0
+    min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
     seed: int | None = None
     presence_penalty: Penalty = 0.0
     frequency_penalty: Penalty = 0.0
-    repetition_penalty: Annotated[float, Meta(gt=0, le=100)] = 1.0
+    repetition_penalty: Annotated[float, Meta(gt=0, le=100)] | None = None
     logit_bias: list[tuple[int, float]] = []
 
 

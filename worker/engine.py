@@ -13,8 +13,6 @@ from pyrite.worker.scheduler import Scheduler, failure
 from pyrite.worker.sequence import Sequence
 from pyrite.worker.text import Text
 
-# Clients count beyond a short context in order to trim. Tokenizing takes 350 bytes a token.
-COUNTED_TOKENS = 131_072
 PULSE_SECONDS = 0.5  # a client that has gone is noticed only when something is sent to it
 
 
@@ -56,8 +54,8 @@ class Engine:
                 emit = partial(self._emit, id)
                 try:
                     if isinstance(request, Tokenize):
-                        limit = max(self._runtime.plan.context, COUNTED_TOKENS)
-                        emit(events.Tokens(self._text.encode(request.prompt, limit).tokens))
+                        context = self._runtime.plan.context
+                        emit(events.Tokens(self._text.tokenize(request.prompt, context)))
                     else:
                         self._sequences[id] = Sequence(
                             request, self._text, self._runtime.plan, emit

@@ -68,7 +68,9 @@ class ChatTemplate:
         messages[-1]["content"] += CUT
         text = self._render(messages=messages, add_generation_prompt=False, **variables)
         if CUT not in text:
-            raise PyriteError("The model's chat template cannot continue this assistant message.")
+            raise PyriteError(
+                "The model's chat template cannot continue this assistant message. Leave it out."
+            )
         return text.rpartition(CUT)[0]
 
     def boundaries(self, chat: Chat, text: str) -> list[int]:
@@ -219,6 +221,6 @@ def _validate(chat: Chat) -> None:
             ) from error
         names.add(tool.name)
     if chat.tool_choice == "required" and not names:
-        raise PyriteError("A tool call is required, but there are no tools. Send at least one.")
+        raise PyriteError("A tool call is required, but there are no tools. Send a function.")
     if chat.tool_name and chat.tool_name not in names:
         raise PyriteError(f"The chosen tool {chat.tool_name!r:.80} is not among the tools. Add it.")

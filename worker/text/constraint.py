@@ -60,4 +60,6 @@ class Constraint:
             # Numbered lines of our grammar follow the reason.
             lines = re.split(r"\n\s*\d+ \|", self._matcher.get_error())[0]
             reason = " ".join(lines.split()).rstrip(".")
+            if "grammar.symbols.len()" in reason:  # an assertion, with a backtrace
+                reason = "there are too many tools or properties"
             raise PyriteError(f"{problem}: {reason:.300}. Correct or simplify the schema.")

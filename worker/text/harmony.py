@@ -17,7 +17,7 @@ class HarmonyParser:
         self._tools = shape.tools
         self._in_body = shape.started is not None
         self._header = "<|channel|>final" if self._in_body else ""
-        self._arguments = ""
+        self._arguments: list[str] = []
 
     def feed(self, text: str, final: bool = False, control: bool = False) -> list[Delta]:
         if self.done:
@@ -30,19 +30,20 @@ class HarmonyParser:
         parts = self._body(text.removesuffix("<|end|>") if closed else text, closed or final)
         if closed:
             self.done = self.done or "<|channel|>final" in self._header
-            self._in_body, self._header, self._arguments = False, "", ""
+            self._in_body, self._header, self._arguments = False, "", []
         return parts
 
     def _body(self, text: str, whole: bool) -> list[Delta]:
         recipient = re.search(r"to=(?:functions\.)?([^\s<]+)", self._header)
         if recipient is None:
             return [Delta(reasoning=text) if "analysis" in self._header else Delta(text=text)]
-        self._arguments += text
+        self._arguments.append(text)
         if not whole:
             return []
+        arguments = "".join(self._arguments)
         try:
-            call = make_call(recipient[1], self._arguments, self._tools)
+            call = make_call(recipient[1], arguments, self._tools)
         except NotACall:
-            return [Delta(text=self._arguments)]
+            return [Delta(text=arguments)]
         self.done = True
         return [Delta(tool_calls=[call])]

@@ -1,8 +1,10 @@
 """Reshaping a conversation into the messages that a given template can show in full."""
 
 import hashlib
+from collections import defaultdict, deque
 from collections.abc import Callable
 from itertools import groupby, zip_longest
+from operator import itemgetter
 from typing import Any
 
 import msgspec
@@ -23,12 +25,17 @@ def to_messages(turns: list[Turn], think: tuple[str, str] | None) -> list[Messag
                 messages.append(_message(turn, think))
                 calls = turn.tool_calls or calls
             continue
-        order = {call.id: index for index, call in enumerate(calls)}
-        names = {call.id: call.name for call in calls}
-        for turn in sorted(run, key=lambda turn: order.get(turn.tool_call_id, len(order))):
-            identity = {"tool_call_id": _short(turn.tool_call_id)}
-            identity["name"] = names.get(turn.tool_call_id, "")
-            messages.append(_message(turn, think) | identity)
+        # Some clients give several calls one id, or none. Their results come in order.
+        unanswered: defaultdict[str, deque[tuple[int, str]]] = defaultdict(deque)
+        for place, call in enumerate(calls):
+            unanswered[call.id].append((place, call.name))
+        results = []
+        for turn in run:
+            waiting = unanswered[turn.tool_call_id]
+            place, name = waiting.popleft() if waiting else (len(calls), "")
+            identity = {"tool_call_id": _short(turn.tool_call_id), "name": name}
+            results.append((place, _message(turn, think) | identity))
+        messages += [message for _, message in sorted(results, key=itemgetter(0))]
     return messages
 
 

@@ -26,7 +26,8 @@ class _Generation(Extension):
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    # Jinja's own filter escapes HTML, which no model was trained on.
+    # Jinja's own filter escapes HTML, which no model was trained on. Escaping anything else
+    # would also keep the tokenizer from removing the BREAK in a typed control token.
     return json.dumps(value, ensure_ascii=False, **options)
 
 
@@ -55,7 +56,8 @@ def compile_template(source: str, variables: dict[str, str]) -> Render:
         except Exception as error:  # a template is a program, and can raise anything
             reason = " ".join(str(error).split()).rstrip(".")
             raise PyriteError(
-                f"The model's chat template refused these messages: {reason:.300}."
+                f"The model's chat template refused these messages: {reason:.300}. "
+                "Change them to suit."
             ) from error
 
     return render

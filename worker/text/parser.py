@@ -6,10 +6,10 @@ The result does not depend on how the answer is cut into pieces.
 from dataclasses import dataclass, field
 
 from pyrite.shared.events import Delta
-from pyrite.worker.text.calls import BlockReader, NotACall, Unfinished, triggers
+from pyrite.worker.text.calls import BlockReader, triggers
 from pyrite.worker.text.formats import PROMPTED, CallFormat
+from pyrite.worker.text.markers import Incoming, Reading, first_marker
 from pyrite.worker.text.schema import Schema
-from pyrite.worker.text.stops import first_marker
 
 RESULT_TAG = "<tool_response>"
 
@@ -36,100 +36,83 @@ class Shape:
 
 
 class Parser:
-    """Each state takes what it can decide from the buffer, and says whether to go on."""
-
     def __init__(self, shape: Shape) -> None:
         self.done = False  # the answer is complete, though the model has not ended it
         self._shape = shape
-        self._opening, self._closing = shape.think or ("", "")
-        self._markers = triggers(shape.form) if shape.tools else []
-        self._buffer = ""
-        self._final = False
+        self._incoming = Incoming()
         self._control = False
         self._parts: list[Delta] = []
-        self._after_call = False
-        self._state = self._before_reasoning if shape.thinking else self._start
+        self._reading = self._answer()
 
     def feed(self, text: str, final: bool = False, control: bool = False) -> list[Delta]:
         """Take the next piece. `control` says that it ends in a control token."""
-        self._buffer += text
+        self._incoming.text += text
+        self._incoming.final = final
         self._control = control
-        self._final = final
         self._parts = []
-        while not self.done and self._state():
-            pass
+        next(self._reading, None)
         return self._parts
 
-    def _start(self) -> bool:
-        head = self._buffer.lstrip()
-        if self._opening and head.startswith(self._opening):
-            self._buffer = head.removeprefix(self._opening)
-            self._state = self._before_reasoning
-            return True
-        may_think = self._opening and self._opening.startswith(head)
-        if not self._final and (may_think or self._shape.lead.startswith(self._buffer)):
-            return False
-        self._buffer = self._buffer.removeprefix(self._shape.lead)
-        self._state = self._text
-        return True
-
-    def _before_reasoning(self) -> bool:
-        self._buffer = self._buffer.lstrip("\n")
-        if self._buffer:
-            self._state = self._reasoning
-        return bool(self._buffer)
-
-    def _reasoning(self) -> bool:
-        may_close = self._control or not self._shape.think_tokens
-        start, marker = self._find([self._closing] if may_close else [])
-        reasoning = self._buffer[:start].rstrip("\n")
-        self._parts.append(Delta(reasoning=reasoning))
-        self._take(start + len(marker) if marker else len(reasoning))
-        if marker:
-            self._state = self._after_reasoning
-        return bool(marker)
-
-    def _after_reasoning(self) -> bool:
-        self._buffer = self._buffer.lstrip("\n")
-        if self._buffer:
-            self._state = self._text
-        return bool(self._buffer)
-
-    def _text(self) -> bool:
-        start, marker = self._find(self._markers)
-        if self._markers and (marker or not self._final or self._after_call):
-            start = len(self._buffer[:start].rstrip())  # space beside a call belongs to the call
-        self._say(start)
-        if marker:
-            self._state = self._calls
-        self.done = marker == RESULT_TAG  # the model is making up its call's result
-        return bool(marker)
-
-    def _calls(self) -> bool:
+    def _answer(self) -> Reading[None]:
         shape = self._shape
-        reader = BlockReader(self._buffer, self._final, shape.form, shape.tools)
-        try:
-            self._parts.append(Delta(tool_calls=reader.read(shape.only_one)))
-        except Unfinished:
-            return False
-        except NotACall:
-            start, marker = self._find(self._markers)
-            self._say(start + len(marker))
+        if shape.think and (shape.thinking or (yield from self._opens(shape.think[0]))):
+            yield from self._skip_line_breaks()
+            yield from self._pass_on([shape.think[1]], "\n", reasoning=True)
+            self._incoming.take(len(shape.think[1]))
+            yield from self._skip_line_breaks()
         else:
-            self._take(reader.position)
-            self._markers = [*triggers(shape.form), RESULT_TAG]
-            self._after_call = True
-            self.done = shape.only_one
-        self._state = self._text
+            while shape.lead.startswith(self._incoming.text) and not self._incoming.final:
+                yield
+            self._incoming.text = self._incoming.text.removeprefix(shape.lead)
+        yield from self._text_and_calls() if shape.tools else self._pass_on([], "")
+
+    def _opens(self, tag: str) -> Reading[bool]:
+        incoming = self._incoming
+        while not (head := incoming.text.lstrip()).startswith(tag):
+            if incoming.final or not tag.startswith(head):
+                return False
+            yield
+        incoming.text = head.removeprefix(tag)
         return True
 
-    def _find(self, markers: list[str]) -> tuple[int, str]:
-        start, marker = first_marker(self._buffer, markers)
-        return (len(self._buffer), "") if self._final and not marker else (start, marker)
+    def _skip_line_breaks(self) -> Reading[None]:
+        incoming = self._incoming
+        while not incoming.text.lstrip("\n") and not incoming.final:
+            incoming.text = ""
+            yield
+        incoming.text = incoming.text.lstrip("\n")
 
-    def _say(self, length: int) -> None:
-        self._parts.append(Delta(text=self._take(length)))
+    def _text_and_calls(self) -> Reading[None]:
+        """Whitespace beside a call belongs to the call."""
+        shape, markers = self._shape, triggers(self._shape.form)
+        called = False
+        while not self.done:
+            space, marker = yield from self._pass_on([*markers, RESULT_TAG] if called else markers)
+            if not marker:
+                self._parts.append(Delta(text="" if called else space))
+                return
+            reader = BlockReader(self._incoming, shape.form, shape.tools)
+            if marker == RESULT_TAG:  # the model is making up its call's result
+                self.done = True
+            elif calls := (yield from reader.read(shape.only_one)):
+                self._parts.append(Delta(tool_calls=calls))
+                called, self.done = True, shape.only_one
+            else:
+                self._parts.append(Delta(text=space + self._incoming.take(len(marker))))
 
-    def _take(self, length: int) -> str:
-        taken, self._buffer = self._buffer[:length], self._buffer[length:]
-        return taken
+    def _pass_on(
+        self, markers: list[str], spaces: str | None = None, reasoning: bool = False
+    ) -> Reading[tuple[str, str]]:
+        """Send text up to a marker or the end. Return its last `spaces`, unsent, and the marker."""
+        incoming, held = self._incoming, ""
+        while True:
+            spelled_out = reasoning and self._shape.think_tokens and not self._control
+            start, marker = first_marker(incoming.text, [] if spelled_out else markers)
+            text = incoming.take(len(incoming.text) if incoming.final and not marker else start)
+            if words := text.rstrip(spaces):
+                said, held = held + words, ""
+                self._parts.append(Delta(reasoning=said) if reasoning else Delta(text=said))
+            held += text[len(words) :]
+            if marker or incoming.final:
+                return held, marker
+            yield

@@ -9,9 +9,9 @@ from pyrite.shared.requests import Generate, Infill, Raw
 from pyrite.worker.text import harmony
 from pyrite.worker.text.formats import HARMONY
 from pyrite.worker.text.logprobs import score
+from pyrite.worker.text.markers import Outdent, StopStrings
 from pyrite.worker.text.parser import Parser, Shape
 from pyrite.worker.text.sampler import Logits, Sampler
-from pyrite.worker.text.stops import Outdent, StopStrings
 from pyrite.worker.text.vocabulary import Vocabulary
 
 if TYPE_CHECKING:

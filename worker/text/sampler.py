@@ -1,8 +1,7 @@
 """Choosing a token from logits."""
 
-from collections import Counter
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, fields, replace
+from typing import Annotated, Any
 
 import msgspec
 import numpy as np
@@ -19,19 +18,27 @@ BLOCK = 512
 
 @dataclass(frozen=True)
 class Defaults:
+    """The settings that a model's generation_config.json may give."""
+
     temperature: float = 0.7
     top_p: float = 0.95
     top_k: int = 0
+    min_p: Annotated[float, msgspec.Meta(le=1)] = 0.0
+    repetition_penalty: Annotated[float, msgspec.Meta(gt=0)] = 1.0
 
     @classmethod
     def read(cls, generation: dict[str, Any]) -> "Defaults":
-        """The makers' settings go together, so ours apply only where they give none at all."""
-        neutral: dict[str, Any] = {"temperature": 1.0, "top_p": 1.0, "top_k": 0}
-        given = {key: generation[key] for key in neutral if generation.get(key) is not None}
+        """The makers' temperature, top-p and top-k go together: ours apply if they set none."""
+        given = {key: value for key, value in generation.items() if value is not None}
+        neutral = {"temperature": 1.0, "top_p": 1.0, "top_k": 0}
         try:
-            return msgspec.convert(neutral | given, cls) if given else cls()
+            return msgspec.convert(neutral | given if given.keys() & neutral else given, cls)
         except msgspec.ValidationError as error:
             raise PyriteError(f"generation_config.json is wrong: {error}. Correct it.") from error
+
+    def under(self, options: Sampling) -> "Defaults":
+        asked = {field.name: getattr(options, field.name) for field in fields(self)}
+        return replace(self, **{key: value for key, value in asked.items() if value is not None})
 
 
 class Sampler:
@@ -39,65 +46,68 @@ class Sampler:
 
     def __init__(self, options: Sampling, defaults: Defaults, prompt: list[int], size: int) -> None:
         self._options = options
+        self._settings = defaults.under(options)
         self._size = size
-        self._temperature = _either(options.temperature, defaults.temperature)
-        self._top_p = _either(options.top_p, defaults.top_p)
-        self._top_k = _either(options.top_k, defaults.top_k)
         self._random = np.random.default_rng(None if options.seed is None else options.seed % 2**64)
-        self._counts: Counter[int] = Counter()
-        self._seen = np.zeros(size if options.repetition_penalty != 1 else 0, bool)
-        if self._seen.size:
-            self._seen[[token for token in prompt if token < size]] = True
-        for token, bias in options.logit_bias:
-            if not 0 <= token < size:
-                raise PyriteError(f"logit_bias names token {token}. Use ids from 0 to {size - 1}.")
-            if not bias < np.inf:
-                raise PyriteError(f"logit_bias for token {token} is {bias}. Use a finite number.")
-        self._biased = np.array([token for token, _ in options.logit_bias], np.intp)
-        self._bias = np.array([bias for _, bias in options.logit_bias]).clip(-1e30, 1e30)
+        self._said: set[int] = set()
+        self._seen: NDArray[np.intp] | None = None  # the tokens under the repetition penalty
+        if self._settings.repetition_penalty != 1:
+            self._seen = np.fromiter({token for token in prompt if token < size}, np.intp)
+        self._offsets: Logits | None = None  # the bias, less the other two penalties
+        if options.logit_bias or options.presence_penalty or options.frequency_penalty:
+            self._offsets = _bias(options.logit_bias, size)
 
     def choose(self, logits: Logits, allowed: NDArray[np.bool_] | None = None) -> int:
+        settings = self._settings
         scores = self._adjust(logits[: self._size])
         if allowed is not None:
             check_finite(scores.max())  # the mask would hide a NaN
             scores = np.where(allowed, scores, np.float32(-np.inf))
         token = int(scores.argmax())
         check_finite(scores[token])
-        if self._temperature > 1e-5 and self._top_k != 1 and self._top_p > 0:
+        if settings.temperature > 1e-5 and settings.top_k != 1 and settings.top_p > 0:
             token = self._draw(scores - scores[token])
-        self._counts[token] += 1
-        if self._seen.size:
-            self._seen[token] = True
+        self._penalise(token)
         return token
 
-    def _adjust(self, logits: Logits) -> Logits:
-        options = self._options
-        penalised = options.presence_penalty or options.frequency_penalty
-        if not (penalised or self._seen.size or self._biased.size):
-            return logits
-        scores = logits.copy()
-        if self._seen.size:
-            seen = np.flatnonzero(self._seen)
-            penalty = max(options.repetition_penalty, 1e-6)
-            scores[seen] *= np.where(scores[seen] > 0, 1 / penalty, penalty)
-        if penalised:
-            tokens = np.fromiter(self._counts, np.intp)
-            counts = np.fromiter(self._counts.values(), np.float32)
-            scores[tokens] -= options.presence_penalty + options.frequency_penalty * counts
-        scores[self._biased] += self._bias
-        return scores
+    def _adjust(self, scores: Logits) -> Logits:
+        if self._seen is not None:
+            penalty = np.float32(max(self._settings.repetition_penalty, 1e-6))
+            scores, seen = scores.copy(), scores[self._seen]
+            scores[self._seen] = np.where(seen > 0, seen / penalty, seen * penalty)
+        return scores if self._offsets is None else scores + self._offsets
+
+    def _penalise(self, token: int) -> None:
+        if self._seen is not None and token not in self._seen:
+            self._seen = np.append(self._seen, token)
+        if self._offsets is not None:
+            presence = 0 if token in self._said else self._options.presence_penalty
+            self._offsets[token] -= presence + self._options.frequency_penalty
+            self._said.add(token)
 
     def _draw(self, gaps: Logits) -> int:
         """Draw a token, given how far each is below the best. Only likely ones are sorted."""
-        tokens = np.flatnonzero(gaps > np.float32(np.log(NEGLIGIBLE) * self._temperature))
+        settings = self._settings
+        tokens = np.flatnonzero(gaps > np.float32(np.log(NEGLIGIBLE) * settings.temperature))
         gaps = gaps[tokens]
-        if 0 < self._top_k < tokens.size:
-            kept = largest(gaps, self._top_k)
+        if 0 < settings.top_k < tokens.size:
+            kept = largest(gaps, settings.top_k)
             tokens, gaps = tokens[kept], gaps[kept]
-        weights = np.exp(gaps / np.float32(self._temperature))
-        floor = max(self._options.min_p, _nucleus_floor(weights, self._top_p))
+        weights = np.exp(gaps / np.float32(settings.temperature))
+        floor = max(settings.min_p, _nucleus_floor(weights, settings.top_p))
         weights *= weights >= floor
         return int(tokens[_reach(weights, self._random.random())])
+
+
+def _bias(entries: list[tuple[int, float]], size: int) -> Logits:
+    offsets = np.zeros(size, np.float32)
+    for token, bias in entries:
+        if not 0 <= token < size:
+            raise PyriteError(f"logit_bias names token {token}. Use ids from 0 to {size - 1}.")
+        if not bias < np.inf:
+            raise PyriteError(f"logit_bias for token {token} is {bias}. Use a finite number.")
+        offsets[token] = min(max(bias, -1e30), 1e30)
+    return offsets
 
 
 def largest(values: Logits, count: int) -> NDArray[np.intp]:
@@ -141,7 +151,3 @@ def check_finite(best: np.floating[Any]) -> None:
             "Check them with `pyrite-tools verify`.",
             "internal",
         )
-
-
-def _either(value: Any, default: Any) -> Any:
-    return default if value is None else value

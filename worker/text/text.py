@@ -1,6 +1,5 @@
 """A model's tokenizer, chat template and generation settings, read from its folder."""
 
-import json
 from bisect import bisect_right
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from tokenizers import Encoding
 
+from pyrite.shared.checkpoint import read_json
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.requests import Chat, Generate, Infill, Prompt
 from pyrite.worker.text import infill
@@ -24,6 +24,19 @@ if TYPE_CHECKING:
 
     from pyrite.worker.text.constraint import Constraint
 
+# Clients count beyond a short context in order to trim. Tokenizing takes 350 bytes a token.
+COUNTED_TOKENS = 131_072
+
+
+class TooLong(PyriteError):
+    def __init__(self, count: str, limit: int) -> None:
+        self.cause = f"The prompt is too long: {count} tokens"
+        super().__init__(
+            f"{self.cause}, and the context holds {limit:,} with the answer. "
+            "Shorten it, or start the service with a larger --context.",
+            "context_length",
+        )
+
 
 @dataclass(frozen=True)
 class Encoded:
@@ -36,8 +49,8 @@ class Encoded:
 
 class Text:
     def __init__(self, folder: Path, config: dict[str, Any]) -> None:
-        settings = _read_json(folder / "tokenizer_config.json")
-        generation = _read_json(folder / "generation_config.json")
+        settings = _read_settings(folder / "tokenizer_config.json")
+        generation = _read_settings(folder / "generation_config.json")
         source = _template_source(folder, settings, config)
         self._vocabulary = vocabulary = Vocabulary(folder / "tokenizer.json", settings, source)
         self._model_size: int = config.get("vocab_size", vocabulary.size)
@@ -57,18 +70,27 @@ class Text:
         if isinstance(prompt, Chat):
             encoded = self._encode_chat(prompt, limit)
         elif isinstance(prompt, Infill):
-            encoded = Encoded(self._with_bos(self._tokenize(self._gap(prompt), limit).ids))
+            encoded = Encoded(self._with_bos(self._encoding(self._gap(prompt), limit).ids))
         elif isinstance(prompt.prompt, str):
             text = prompt.prompt.replace(BREAK, self._vocabulary.escape(BREAK))
-            encoded = Encoded(self._with_bos(self._tokenize(text, limit).ids))
+            encoded = Encoded(self._with_bos(self._encoding(text, limit).ids))
         else:
             encoded = Encoded(list(prompt.prompt))
         if not encoded.tokens:
             raise PyriteError("The prompt is empty. Send at least one token.")
         if limit is not None and len(encoded.tokens) >= limit:
-            raise _too_long(f"{len(encoded.tokens):,}", limit)
+            raise TooLong(f"{len(encoded.tokens):,}", limit)
         self._check_ids(encoded.tokens, "The prompt")
         return encoded
+
+    def tokenize(self, prompt: Prompt, context: int) -> list[int]:
+        """The tokens of a prompt that is not going to be run, and so need not fit the context."""
+        most = max(context, COUNTED_TOKENS)
+        try:
+            return self.encode(prompt, most + 1).tokens
+        except TooLong as error:
+            advice = f"Pyrite counts up to {most:,}. Count it in parts."
+            raise PyriteError(f"{error.cause}, and {advice}", error.code) from None
 
     def reply(self, request: Generate, encoded: Encoded, max_tokens: int) -> Reply:
         self._check_ids(request.feed, "The feed")
@@ -91,7 +113,7 @@ class Text:
                 "or send plain text to /v1/completions."
             )
         text = self._chat.render(chat)
-        encoding = self._tokenize(text, limit)
+        encoding = self._encoding(text, limit)
         tokens = self._with_bos(encoding.ids)
         ends = [end for _, end in encoding.offsets]
         added = len(tokens) - len(ends)
@@ -107,9 +129,9 @@ class Text:
             )
         return self._infill.render(prompt, self._vocabulary.escape)
 
-    def _tokenize(self, text: str, limit: int | None) -> Encoding:
+    def _encoding(self, text: str, limit: int | None) -> Encoding:
         if limit is not None and (estimate := self._vocabulary.estimate_overflow(text, limit)):
-            raise _too_long(f"about {estimate:,}", limit)
+            raise TooLong(f"about {estimate:,}", limit)
         return self._vocabulary.tokenize(text)
 
     def _with_bos(self, tokens: list[int]) -> list[int]:
@@ -161,19 +183,8 @@ class Text:
         return index_vocabulary(self._vocabulary, self._size, min(self._ends))
 
 
-def _too_long(count: str, limit: int) -> PyriteError:
-    return PyriteError(
-        f"The prompt is too long: {count} tokens, and the context holds {limit:,} with the answer. "
-        "Shorten it, or start the service with a larger --context.",
-        "context_length",
-    )
-
-
-def _read_json(file: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(file.read_bytes())) if file.exists() else {}
-    except (OSError, ValueError, TypeError) as error:
-        raise PyriteError(f"Cannot read {file}: {error}. Download the model again.") from error
+def _read_settings(file: Path) -> dict[str, Any]:
+    return dict(read_json(file, dict[str, Any])) if file.exists() else {}
 
 
 def _template_source(folder: Path, settings: dict[str, Any], config: dict[str, Any]) -> str:

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from pyrite.shared.errors import PyriteError
@@ -54,12 +56,22 @@ def test_a_template_without_tools_gets_them_through_the_prompt(tmp_path):
     assert "weather" not in model.prompt(Chat([ASK], [WEATHER], "none"))
 
 
+def test_results_of_calls_without_ids_come_in_order(tmp_path):
+    template = "{% for m in messages %}{{ m.name }}={{ m.content }};{% endfor %}"
+    calls = [ToolCall("", call.name, call.arguments) for call in CALLS]
+    turns = [ASK, Turn("assistant", tool_calls=calls), Turn("tool", "sunny"), Turn("tool", "noon")]
+    shown = re.findall(
+        r"(\w+)=<tool_response>\n(\w+)", Model(tmp_path, template).prompt(Chat(turns))
+    )
+    assert shown == [("weather", "sunny"), ("weather_clock", "noon")]
+
+
 def test_no_turn_is_lost_to_a_strict_template(tmp_path):
     model = Model(tmp_path, STRICT)
     roles = ["system", "system", "user", "assistant", "assistant", "system", "user"]
     turns = [Turn(role, str(index)) for index, role in enumerate(roles)]
     assert model.prompt(Chat(turns)) == f"[0\n\n1\n\n2]3\n\n4{EOS}[5\n\n6]"
-    with pytest.raises(PyriteError, match=r"template refused these messages: Take turns\.$"):
+    with pytest.raises(PyriteError, match=r"template refused these messages: Take turns\. Change"):
         model.prompt(Chat([Turn("assistant", "Hello")]))
 
 

@@ -4,7 +4,10 @@ import random
 
 import pytest
 
+from pyrite.shared.events import Delta
 from pyrite.worker.text import formats
+from pyrite.worker.text.calls import BlockReader
+from pyrite.worker.text.markers import Incoming
 from pyrite.worker.text.parser import Parser, Shape
 from support.text_models import CLOCK, WEATHER, calls_of, join
 
@@ -104,6 +107,24 @@ def test_a_damaged_call_is_kept_as_text(form):
 )
 def test_lookalikes_are_text(text):
     assert parse(text, think=THINK) == (text, "", [])
+
+
+@pytest.mark.parametrize("name", ANSWERS)
+def test_a_long_argument_is_taken_as_it_arrives(name):
+    form, city = getattr(formats, name), 'x = {"a": ["\\"]}\n' * 200
+    incoming = Incoming()
+    reading = BlockReader(incoming, form, TOOLS).read(only_one=False)
+    with pytest.raises(StopIteration) as end:
+        for character in form.write([("weather", {"city": city})]):
+            incoming.text += character
+            next(reading)
+            assert len(incoming.text) < 50
+    assert calls_of(Delta(tool_calls=end.value.value)) == [("weather", {"city": city})]
+
+
+def test_a_broken_call_does_not_hold_back_the_rest_of_the_answer():
+    text = "<tool_call>{name: weather} is how one is written."
+    assert join(Parser(Shape(formats.HERMES, TOOLS)).feed(text)).text == text
 
 
 def test_granite_may_spell_its_marker_without_bars():

@@ -61,6 +61,7 @@ def test_penalties_and_bias():
     assert draws([1, 0.3, 0], 4, temperature=0, frequency_penalty=0.4) == [0, 0, 1, 0]
     assert draws([-1, -1.5], prompt=[0], temperature=0, repetition_penalty=2) == [1]
     assert draws([2, 1.5], prompt=[0], temperature=0, repetition_penalty=2) == [1]
+    assert draws([2, 1.5, 1.2], 4, temperature=0, repetition_penalty=2) == [0, 1, 2, 0]
     assert draws([5, 0], 20, logit_bias=[(0, -np.inf)]) == [1] * 20
 
 
@@ -81,6 +82,14 @@ def test_nan_is_an_error_under_a_grammar_too():
     sampler = Sampler(Sampling(), NEUTRAL, [], 2)
     with pytest.raises(PyriteError, match="logits"):
         sampler.choose(np.array([0, np.nan], np.float32), np.array([True, False]))
+
+
+def test_the_makers_repetition_penalty_applies_unless_the_request_has_its_own():
+    defaults = Defaults.read({"repetition_penalty": 2, "min_p": 0.1})
+    assert defaults == Defaults(0.7, 0.95, 0, 0.1, 2)
+    for asked, token in [(None, 1), (1, 0)]:
+        sampler = Sampler(Sampling(temperature=0, repetition_penalty=asked), defaults, [0], 2)
+        assert sampler.choose(np.array([2, 1.5], np.float32)) == token
 
 
 def test_the_makers_settings_replace_all_of_ours():

@@ -44,6 +44,13 @@ def test_a_prompt_must_leave_room_for_an_answer(tmp_path):
         assert raised.value.code == "context_length"
 
 
+def test_counting_goes_past_the_context_and_names_its_own_limit(tmp_path):
+    text = Model(tmp_path).text
+    assert len(text.tokenize(Raw([1] * 131_072), 100)) == 131_072
+    with pytest.raises(PyriteError, match="131,073 tokens, and Pyrite counts up to 131,072"):
+        text.tokenize(Raw([1] * 131_073), 100)
+
+
 @pytest.mark.parametrize(
     ("added", "wanted"),
     [

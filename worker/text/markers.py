@@ -1,12 +1,30 @@
 """Finding markers in text that arrives a piece at a time."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Generator, Iterable
+from dataclasses import dataclass
+from typing import TypeVar
 
 LINE_START = re.compile(r"\n([ \t]*)(?=(\S)|\Z)")
 
+T = TypeVar("T")
+# A reader yields when it needs the next piece, and so never goes over the same text twice.
+Reading = Generator[None, None, T]
 
-def undecided(text: str, markers: Iterable[str]) -> int:
+
+@dataclass
+class Incoming:
+    """What has arrived and is not read yet."""
+
+    text: str = ""
+    final: bool = False  # no more will come
+
+    def take(self, length: int) -> str:
+        taken, self.text = self.text[:length], self.text[length:]
+        return taken
+
+
+def _undecided(text: str, markers: Iterable[str]) -> int:
     """Where the longest end of `text` begins that could still grow into a marker."""
     earliest = len(text)
     for marker in markers:
@@ -19,9 +37,9 @@ def undecided(text: str, markers: Iterable[str]) -> int:
 
 
 def first_marker(text: str, markers: Iterable[str]) -> tuple[int, str]:
-    """The marker that is complete first, and its start. If none is, `undecided` and ""."""
+    """The position and text of the marker that ends first, or where one may yet start and ""."""
     found = [(at + len(m), at, m) for m in markers if (at := text.find(m)) >= 0]
-    return min(found)[1:] if found else (undecided(text, markers), "")
+    return min(found)[1:] if found else (_undecided(text, markers), "")
 
 
 class StopStrings:
