@@ -12,20 +12,21 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from pyrite.client.gateway.body import convert, read_json
+from pyrite.client.gateway.body import Body
 from pyrite.client.gateway.chat import ChatBody, ChatReply
 from pyrite.client.gateway.completions import CompletionBody, CompletionReply
-from pyrite.client.gateway.errors import Json, error_response
+from pyrite.client.gateway.decoding import Json, convert, read_json
+from pyrite.client.gateway.errors import error_response
 from pyrite.client.gateway.guard import guards
 from pyrite.client.gateway.infill import InfillBody, InfillReply
 from pyrite.client.gateway.messages import MessagesBody, MessagesReply
 from pyrite.client.gateway.metrics import Metrics, is_healthy
-from pyrite.client.gateway.options import Body, refuse_unsupported
 from pyrite.client.gateway.relay import Relay
 from pyrite.client.gateway.reply import Reply
 from pyrite.client.gateway.responses import ResponsesBody
 from pyrite.client.gateway.responses_reply import ResponsesReply
 from pyrite.client.gateway.service import Service
+from pyrite.client.gateway.unsupported import refuse_unsupported
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.events import Tokens
 from pyrite.shared.requests import Tokenize
@@ -74,7 +75,7 @@ class Endpoints:
 
     async def count_tokens(self, request: Request) -> Response:
         body = await _read(request, MessagesBody)
-        answer = await self.service.ask(Tokenize(body.request().prompt), Tokens)
+        answer = await self.service.ask(Tokenize(body.chat()), Tokens)
         return JSONResponse({"input_tokens": len(answer.tokens)})
 
     async def models(self, request: Request) -> Response:
@@ -128,7 +129,13 @@ async def _read(request: Request, kind: type[B]) -> B:
 async def _refuse(request: Request, error: Exception) -> Response:
     path = request.scope["path"]
     if isinstance(error, HTTPException) and error.status_code == 404:
-        error = HTTPException(404, f"Pyrite has no route {path!r:.100}. Check the base URL.")
+        error.detail = (
+            f"Pyrite has no route {path!r:.100}. "
+            "The base URL ends in /v1 for OpenAI's clients, and in the port for Anthropic's."
+        )
+    elif isinstance(error, HTTPException) and error.status_code == 405:
+        methods = (error.headers or {})["Allow"]
+        error.detail = f"This route does not take {request.method}. Use {methods}."
     if not isinstance(error, PyriteError | HTTPException):
         error = PyriteError("The gateway failed. See `pyrite-client logs`.", "internal")
     return error_response(path, error)

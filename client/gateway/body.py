@@ -1,75 +1,61 @@
-"""From the bytes of a request to a typed body, within limits."""
+"""The request fields that all protocols share."""
 
-import asyncio
-import codecs
-import itertools
-import re
-from typing import Any, TypeVar
+from typing import Annotated, Any
 
-import msgspec
-from starlette.exceptions import HTTPException
-from starlette.requests import Request
+from msgspec import Meta, Struct
 
-from pyrite.client.gateway.errors import Json
-from pyrite.shared.errors import PyriteError
+from pyrite.client.gateway.decoding import Json, convert
+from pyrite.shared.requests import Generate, Prompt, Sampling
 
-MAX_BYTES = 16 << 20
-MAX_DEPTH = 64
-MAX_VALUES = 500_000  # an empty object is 2 bytes to send and 64 to hold
-MAX_SECONDS = 60
-
-# The closing quote is optional so that no match fails, which keeps the search linear.
-_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
-_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
-# JavaScript agents cut a tool's output in mid-emoji, and then send it with every request.
-_HALF_PAIR = re.compile(
-    rb"\\(?<!\\\\)((?:\\\\)*+)"  # an odd number of backslashes
-    rb"(?:ud[89ab]\w\w(?!\\ud[c-f])|(?<!\\ud[89ab]\w\w\\)ud[c-f]\w\w)",
-    re.IGNORECASE,
-)
-
-T = TypeVar("T")
+Limit = Annotated[int, Meta(ge=-1)]  # -1 is how llama.cpp's and vLLM's clients say "none"
+Stops = Annotated[list[str], Meta(max_length=64)]
+Alternatives = Annotated[int, Meta(ge=0, le=20)]
 
 
-async def read_json(request: Request) -> Json:
-    # A web page can post any other type without asking first.
-    if request.headers.get("content-type", "").split(";")[0].strip().lower() != "application/json":
-        raise HTTPException(415, "Send JSON, with the header Content-Type: application/json.")
-    too_large = HTTPException(413, f"The request is over {MAX_BYTES >> 20} MiB. Send less.")
-    if int(request.headers.get("content-length", 0)) > MAX_BYTES:
-        raise too_large
-    data = bytearray()
-    try:
-        async with asyncio.timeout(MAX_SECONDS):
-            async for chunk in request.stream():
-                data += chunk
-                if len(data) > MAX_BYTES:
-                    raise too_large
-    except TimeoutError:
-        raise HTTPException(408, f"The request took over {MAX_SECONDS} s to arrive.") from None
-    return parse_object(bytes(data).removeprefix(codecs.BOM_UTF8))
+class Body(Struct, kw_only=True):
+    """The base of each protocol's request. `model` is never read: the service has one model."""
 
+    stream: bool = False
+    max_tokens: Limit | None = None
+    n_predict: Limit | None = None
+    stop: str | Stops = []
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: Limit | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    repeat_penalty: float | None = None
+    logit_bias: dict[int, float] | list[tuple[int, float]] = []
+    json_schema: Json | None = None
+    cache_prompt: bool = True
 
-def parse_object(data: bytes) -> Json:
-    skeleton, strings = _STRING.subn(b"", data, 2 * MAX_VALUES)
-    brackets = skeleton.translate(None, _NOT_BRACKETS)
-    if max(strings // 2, skeleton.count(b",") + len(brackets) // 2) >= MAX_VALUES:
-        raise HTTPException(413, f"The request holds over {MAX_VALUES:,} values. Send less.")
-    depths = itertools.accumulate(1 if bracket in b"[{" else -1 for bracket in brackets)
-    if max(depths, default=0) > MAX_DEPTH:
-        raise PyriteError(f"The request is nested over {MAX_DEPTH} levels deep. Flatten it.")
-    data = _HALF_PAIR.sub(rb"\\\1ufffd", data, MAX_VALUES)
-    try:
-        return msgspec.json.decode(data, type=Json)
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise PyriteError(f"The request is not a JSON object in UTF-8: {error!s:.200}.") from None
+    def request(self) -> Generate:
+        raise NotImplementedError
 
+    def generate(self, prompt: Prompt, **fields: Any) -> Generate:
+        """The shared fields, under those of `fields` that are not None."""
+        stops = [self.stop] if isinstance(self.stop, str) else self.stop
+        shared = {
+            "max_tokens": self.max_tokens if self.n_predict is None else self.n_predict,
+            "stop": stops,
+            "json_schema": self.json_schema,
+        }
+        fields = shared | {name: value for name, value in fields.items() if value is not None}
+        fields["stop"] = [stop for stop in fields["stop"] if stop]
+        if fields["max_tokens"] == -1:
+            fields["max_tokens"] = None
+        return Generate(prompt, sampling=self._sampling(), reuse=self.cache_prompt, **fields)
 
-def convert(fields: Json, kind: type[T], where: str = "") -> T:
-    """A null counts as absent, as it does in each protocol. `where` locates `fields`."""
-    given: dict[str, Any] = {name: value for name, value in fields.items() if value is not None}
-    try:
-        return msgspec.convert(given, kind, str_keys=True)
-    except msgspec.ValidationError as error:
-        problem = str(error).replace("`$.", f"`{where}." if where else "`")
-        raise PyriteError(f"Invalid {where or 'request'}: {problem:.300}.") from None
+    def _sampling(self) -> Sampling:
+        bias = self.logit_bias
+        fields = {name: getattr(self, name) for name in Sampling.__struct_fields__} | {
+            "top_k": 0 if self.top_k == -1 else self.top_k,
+            "seed": None if self.seed is None or self.seed == -1 else self.seed % 2**63,
+            "logit_bias": list(bias.items()) if isinstance(bias, dict) else bias,
+        }
+        if self.repetition_penalty is None:
+            fields["repetition_penalty"] = self.repeat_penalty
+        return convert(fields, Sampling)

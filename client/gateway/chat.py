@@ -5,42 +5,49 @@ from typing import Literal
 
 from msgspec import Struct
 
-from pyrite.client.gateway.completions import ChoiceBody, ChoiceReply, token_text
+from pyrite.client.gateway.body import Alternatives, Limit
+from pyrite.client.gateway.choices import ChoiceBody, ChoiceReply, token_text
 from pyrite.client.gateway.conversation import (
     LEVELS,
     Content,
     Effort,
     Level,
     ToolMode,
-    build_chat,
     text_of,
+    tool_call,
 )
-from pyrite.client.gateway.errors import Json
-from pyrite.client.gateway.options import Alternatives, Limit, unsupported
+from pyrite.client.gateway.decoding import Json
+from pyrite.client.gateway.unsupported import unsupported
 from pyrite.shared.events import Candidate, Delta
-from pyrite.shared.requests import Generate, Tool, ToolCall, Turn
+from pyrite.shared.requests import Chat, Generate, Tool, ToolCall, Turn
 
 
 class Function(Struct):
     name: str
     description: str | None = None
     parameters: Json | None = None
-    arguments: str | None = None
+    arguments: str | Json | None = None  # an object, in a history that began on Ollama
 
 
 class Call(Struct):
     function: Function
-    id: str = ""
+    id: str | None = None
 
     def call(self) -> ToolCall:
-        return ToolCall(self.id, self.function.name, self.function.arguments or "{}")
+        return tool_call(self.id, self.function.name, self.function.arguments)
 
 
 class ToolSpec(Struct):
     """A tool on offer, or the one that `tool_choice` names."""
 
-    type: str = "function"
+    type: str | None = None
     function: Function | None = None
+
+    def tool(self) -> Tool:
+        if (function := self.function) is None:
+            fix = 'Write it as {"type": "function", "function": {"name": ...}}.'
+            raise unsupported("a tool with no `function` on this route", fix)
+        return Tool(function.name, function.description or "", function.parameters or {})
 
 
 class Message(Struct):
@@ -74,11 +81,10 @@ class ChatBody(ChoiceBody, kw_only=True):
     continue_final_message: bool = False
 
     def request(self) -> Generate:
-        functions = [tool.function for tool in self.tools if tool.function]
-        chat = build_chat(
+        chat = Chat(
             [message.turn() for message in self.messages],
-            [Tool(f.name, f.description or "", f.parameters or {}) for f in functions],
-            self._choice(),
+            [spec.tool() for spec in self.tools if spec.type in (None, "function", "custom")],
+            *self._choice(),
             self.parallel_tool_calls,
             self._reasoning(),
             self.continue_final_message,

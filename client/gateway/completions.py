@@ -1,41 +1,15 @@
-"""OpenAI's /v1/completions, and the parts of its reply that chat shares."""
+"""OpenAI's /v1/completions."""
 
 import codecs
-from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import Any
 
-from msgspec import Struct, field
-
-from pyrite.client.gateway.conversation import answer_schema
-from pyrite.client.gateway.errors import Json
-from pyrite.client.gateway.options import Alternatives, Body, Limit, unsupported
-from pyrite.client.gateway.reply import Reply
+from pyrite.client.gateway.body import Alternatives, Limit
+from pyrite.client.gateway.choices import ChoiceBody, ChoiceReply, token_text
+from pyrite.client.gateway.decoding import Json
+from pyrite.client.gateway.unsupported import unsupported
 from pyrite.shared.errors import PyriteError
-from pyrite.shared.events import Candidate, Delta, Done, TokenLogprobs
+from pyrite.shared.events import Delta, TokenLogprobs
 from pyrite.shared.requests import Generate, Infill, Raw
-
-
-class StreamOptions(Struct):
-    include_usage: bool | None = None
-
-
-class NamedSchema(Struct):
-    schema: Json | None = None
-
-
-class ResponseFormat(Struct):
-    type: str = "text"
-    json_schema: NamedSchema | None = None
-    schema: Json | None = None  # llama.cpp's spelling
-
-
-class ChoiceBody(Body, kw_only=True):
-    stream_options: StreamOptions = field(default_factory=StreamOptions)
-    response_format: ResponseFormat = field(default_factory=ResponseFormat)
-
-    def schema(self) -> Json | None:
-        wanted = self.response_format
-        return answer_schema(wanted.type, (wanted.json_schema or wanted).schema)
 
 
 class CompletionBody(ChoiceBody, kw_only=True):
@@ -51,7 +25,9 @@ class CompletionBody(ChoiceBody, kw_only=True):
         # An empty suffix is what OpenAI's own examples send for none.
         if self.suffix:
             if self.echo or not isinstance(text, str):
-                raise PyriteError("`suffix` needs a prompt that is text, and no `echo`.")
+                raise PyriteError(
+                    "`suffix` needs a prompt that is text, and no `echo`. Leave one out."
+                )
             prompt = Infill(text, self.suffix)
         return self.generate(
             prompt,
@@ -67,56 +43,6 @@ class CompletionBody(ChoiceBody, kw_only=True):
         if len(prompt) > 1:
             raise unsupported("a list of prompts", "Send them at once as separate requests.")
         return prompt[0]
-
-
-B = TypeVar("B", bound=ChoiceBody)
-
-
-class ChoiceReply(Reply[B]):
-    """An answer that is one choice in an envelope."""
-
-    trailer = b"data: [DONE]\n\n"
-    chunk_object = whole_object = "text_completion"
-
-    def __init__(self, body: B, model: str) -> None:
-        super().__init__(body, model)
-        self.deltas: list[Delta] = []
-
-    def content(self, delta: Delta, streamed: bool) -> Json:
-        """The protocol's own fields of a choice."""
-        raise NotImplementedError
-
-    def add(self, delta: Delta) -> Iterator[Json]:
-        if delta.text or delta.reasoning or delta.tool_calls or delta.logprobs:
-            self.deltas.append(delta)
-            yield self.chunk(self.content(delta, streamed=True))
-
-    def keep_alive(self) -> Json:
-        return self.chunk(self.content(Delta(), streamed=True))
-
-    def finish(self, done: Done) -> Iterator[Json]:
-        yield self.chunk(self.content(Delta(), streamed=True), done.finish_reason)
-        if self.body.stream_options.include_usage:
-            yield self.chunk({}) | {"choices": [], "usage": _usage(done)}
-
-    def whole(self, done: Done) -> Json:
-        joined = Delta(
-            "".join(delta.text for delta in self.deltas),
-            "".join(delta.reasoning for delta in self.deltas),
-            [call for delta in self.deltas for call in delta.tool_calls],
-            [entry for delta in self.deltas for entry in delta.logprobs],
-        )
-        chunk = self.chunk(self.content(joined, streamed=False), done.finish_reason)
-        return chunk | {"object": self.whole_object, "usage": _usage(done)}
-
-    def chunk(self, content: Json, finish_reason: str | None = None) -> Json:
-        return {
-            "id": self.id,
-            "object": self.chunk_object,
-            "created": self.created,
-            "model": self.model,
-            "choices": [{"index": 0, "logprobs": None, **content, "finish_reason": finish_reason}],
-        }
 
 
 class CompletionReply(ChoiceReply[CompletionBody]):
@@ -153,24 +79,7 @@ class _Offsets:
         return start
 
 
-def token_text(token: Candidate) -> str:
-    """Parts of characters are spelled out, as OpenAI does, so that no two tokens look alike."""
-    try:
-        return token.piece.decode()
-    except UnicodeDecodeError:
-        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token.piece)
-
-
 def _alternatives(entry: TokenLogprobs) -> Json | None:
     if entry.chosen.logprob is None:
         return None
     return {token_text(token): token.logprob for token in (*entry.top, entry.chosen)}
-
-
-def _usage(done: Done) -> Json:
-    return {
-        "prompt_tokens": done.prompt_tokens,
-        "completion_tokens": done.completion_tokens,
-        "total_tokens": done.prompt_tokens + done.completion_tokens,
-        "prompt_tokens_details": {"cached_tokens": done.cached_tokens},
-    }

@@ -2,12 +2,13 @@
 
 from typing import Literal
 
+import msgspec
 from msgspec import Struct
 
-from pyrite.client.gateway.errors import Json
-from pyrite.client.gateway.options import unsupported
+from pyrite.client.gateway.decoding import Json
+from pyrite.client.gateway.unsupported import unsupported
 from pyrite.shared.errors import PyriteError
-from pyrite.shared.requests import Chat, Tool, Turn
+from pyrite.shared.requests import ToolCall
 
 Level = Literal["none", "low", "medium", "high"]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
@@ -58,6 +59,12 @@ def _part_text(part: Part, from_tool: bool) -> str:
     raise unsupported(f"{part.type!r:.40} content", "Send only text.")
 
 
+def tool_call(id: str | None, name: str, arguments: str | Json | None) -> ToolCall:
+    if not isinstance(arguments, str | None):
+        arguments = msgspec.json.encode(arguments).decode()
+    return ToolCall(id or "", name, arguments or "{}")
+
+
 def answer_schema(kind: str, schema: Json | None) -> Json | None:
     if kind == "text":
         return None
@@ -66,23 +73,5 @@ def answer_schema(kind: str, schema: Json | None) -> Json | None:
     if kind != "json_schema":
         raise unsupported(f"the format {kind!r:.40}", "Use text, json_object or json_schema.")
     if schema is None:
-        raise PyriteError("The json_schema format needs a `schema`.")
+        raise PyriteError("The json_schema format needs a `schema`. Add one.")
     return schema
-
-
-def build_chat(
-    turns: list[Turn],
-    tools: list[Tool],
-    choice: tuple[ToolMode, str],
-    parallel: bool,
-    reasoning: Level | None,
-    continue_last: bool = False,
-) -> Chat:
-    """`choice` is the mode, and the name of the tool that it forces, if any."""
-    mode, name = choice
-    if not turns:
-        raise PyriteError("The conversation is empty. Send at least one message.")
-    if mode == "required" and not any(name in ("", tool.name) for tool in tools):
-        wanted = f"the tool {name!r:.80}" if name else "a tool"
-        raise PyriteError(f"`tool_choice` needs {wanted}. Add it to `tools`, as a function.")
-    return Chat(turns, tools, mode, name, parallel, reasoning, continue_last)

@@ -1,14 +1,13 @@
 """Failures, in the shape and the words that each protocol's clients look for."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
+from pyrite.client.gateway.decoding import Json
 from pyrite.shared.errors import PyriteError
 
-Json = dict[str, Any]
 Error = PyriteError | HTTPException
 
 STATUS = {

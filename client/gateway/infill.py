@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from pyrite.client.gateway.errors import Json
-from pyrite.client.gateway.options import Body
+from pyrite.client.gateway.body import Body
+from pyrite.client.gateway.decoding import Json
 from pyrite.client.gateway.reply import Reply
 from pyrite.shared.events import Delta, Done
 from pyrite.shared.requests import Generate, Infill

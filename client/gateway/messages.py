@@ -6,6 +6,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct, field
 
+from pyrite.client.gateway.body import Body, Stops
 from pyrite.client.gateway.conversation import (
     LEVELS,
     Content,
@@ -15,14 +16,15 @@ from pyrite.client.gateway.conversation import (
     Part,
     ToolMode,
     answer_schema,
-    build_chat,
     text_of,
+    tool_call,
 )
-from pyrite.client.gateway.errors import Json
-from pyrite.client.gateway.options import Body, Stops, unsupported
+from pyrite.client.gateway.decoding import Json
 from pyrite.client.gateway.reply import Block, BlockReply
+from pyrite.client.gateway.unsupported import unsupported
+from pyrite.shared.errors import PyriteError
 from pyrite.shared.events import Done
-from pyrite.shared.requests import Generate, Tool, ToolCall, Turn
+from pyrite.shared.requests import Chat, Generate, Tool, Turn
 
 # Claude Code opens its system prompt with a block for Anthropic's accounts. It varies, so with it
 # no prefix would be cached, and it is not meant for the model.
@@ -32,11 +34,11 @@ STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_
 
 
 class InputBlock(Part):
-    thinking: str = ""
-    id: str = ""
-    name: str = ""
-    input: Json = {}
-    tool_use_id: str = ""
+    thinking: str | None = None
+    id: str | None = None
+    name: str | None = None
+    input: Json | None = None
+    tool_use_id: str | None = None
     content: Content = None
     is_error: bool | None = None
     source: Any = None
@@ -56,12 +58,11 @@ class Message(Struct):
         for block in self.content:
             if block.type == "tool_result":
                 result = ("Error: " if block.is_error else "") + text_of(block.content, True)
-                results.append(Turn("tool", result, tool_call_id=block.tool_use_id))
+                results.append(Turn("tool", result, tool_call_id=block.tool_use_id or ""))
             elif block.type == "tool_use":
-                arguments = msgspec.json.encode(block.input).decode()
-                turn.tool_calls.append(ToolCall(block.id, block.name, arguments))
+                turn.tool_calls.append(tool_call(block.id, block.name or "", block.input))
             elif block.type in ("thinking", "redacted_thinking"):
-                turn.reasoning += block.thinking
+                turn.reasoning += block.thinking or ""
             else:
                 parts.append(_as_part(block))
         turn.content = text_of(parts)
@@ -80,9 +81,20 @@ def _as_part(block: InputBlock) -> Part:
 
 
 class ToolSpec(Struct):
+    type: str | None = None
     name: str = ""
     description: str | None = None
-    input_schema: Json | None = None  # absent from the tools that Anthropic defines or runs
+    input_schema: Json | None = None
+
+    @property
+    def is_vendors(self) -> bool:
+        """One that Anthropic defines or runs, such as web search. Only its models know those."""
+        return self.input_schema is None and self.type not in (None, "custom", "function")
+
+    def tool(self) -> Tool:
+        if self.input_schema is None:
+            raise unsupported("a tool with no `input_schema`", "Put it beside the tool's `name`.")
+        return Tool(self.name, self.description or "", self.input_schema)
 
 
 class ToolChoice(Struct):
@@ -112,24 +124,29 @@ class MessagesBody(Body, kw_only=True):
     output_format: Format = field(default_factory=Format)
 
     def request(self) -> Generate:
+        chat = self.chat()
+        if chat.turns and chat.turns[-1].tool_calls:
+            raise PyriteError("The last message calls a tool. Add a message with its tool_result.")
+        wanted = self.output_config.format or self.output_format
+        schema = answer_schema(wanted.type, wanted.schema)
+        return self.generate(chat, stop=self.stop_sequences, json_schema=schema)
+
+    def chat(self) -> Chat:
         turns = [turn for message in self.messages for turn in message.turns()]
         if turns and (system := self._system()):
             turns.insert(0, Turn("system", system))
         choice = self.tool_choice
         if choice.type == "tool" and not choice.name:
             raise unsupported("a `tool_choice` of type tool with no name", "Name the tool.")
-        offered = [tool for tool in self.tools if tool.input_schema is not None]
-        chat = build_chat(
+        return Chat(
             turns,
-            [Tool(t.name, t.description or "", t.input_schema or {}) for t in offered],
-            (MODES[choice.type], choice.name if choice.type == "tool" else ""),
+            [spec.tool() for spec in self.tools if not spec.is_vendors],
+            MODES[choice.type],
+            choice.name if choice.type == "tool" else "",
             not choice.disable_parallel_tool_use,
             self._reasoning(),
-            continue_last=bool(turns) and turns[-1].role == "assistant",
+            continue_last=any(t.role == "assistant" and not t.tool_calls for t in turns[-1:]),
         )
-        wanted = self.output_config.format or self.output_format
-        schema = answer_schema(wanted.type, wanted.schema)
-        return self.generate(chat, stop=self.stop_sequences, json_schema=schema)
 
     def _system(self) -> str:
         system = self.system

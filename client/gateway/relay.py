@@ -10,7 +10,8 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from pyrite.client.gateway.errors import Json, error_body, error_response
+from pyrite.client.gateway.decoding import Json
+from pyrite.client.gateway.errors import error_body, error_response
 from pyrite.client.gateway.metrics import Metrics
 from pyrite.client.gateway.reply import Reply
 from pyrite.client.gateway.service import Service
@@ -138,4 +139,5 @@ class Relay(Response):
 
     async def _watch_shutdown(self) -> None:
         await self.service.stopping.wait()
-        self.inbox.put_nowait(PyriteError("The service is stopping.", "unavailable"))
+        message = "The service is stopping. Start it and try again."
+        self.inbox.put_nowait(PyriteError(message, "unavailable"))

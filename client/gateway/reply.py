@@ -12,7 +12,7 @@ from typing import Any, Generic, Literal, TypeVar
 
 import msgspec
 
-from pyrite.client.gateway.errors import Json
+from pyrite.client.gateway.decoding import Json
 from pyrite.shared.events import Delta, Done
 from pyrite.shared.requests import ToolCall
 

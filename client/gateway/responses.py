@@ -3,10 +3,9 @@
 from collections.abc import Iterator
 from typing import Any, Literal
 
-import msgspec
 from msgspec import Struct, field
 
-from pyrite.client.gateway.body import convert
+from pyrite.client.gateway.body import Body, Limit
 from pyrite.client.gateway.conversation import (
     LEVELS,
     Content,
@@ -14,12 +13,12 @@ from pyrite.client.gateway.conversation import (
     Format,
     ToolMode,
     answer_schema,
-    build_chat,
     text_of,
+    tool_call,
 )
-from pyrite.client.gateway.errors import Json
-from pyrite.client.gateway.options import Body, Limit, unsupported
-from pyrite.shared.requests import Generate, Tool, ToolCall, Turn
+from pyrite.client.gateway.decoding import Json, convert
+from pyrite.client.gateway.unsupported import unsupported
+from pyrite.shared.requests import Chat, Generate, Tool, ToolCall, Turn
 
 # A custom tool takes free text, and models call only functions: it becomes one of one string.
 CUSTOM_PARAMETERS = {
@@ -66,10 +65,8 @@ class Item(Named):
     output: Content = None
 
     def call(self) -> ToolCall:
-        if self.type == "function_call":
-            return ToolCall(self.call_id, self.flat_name, self.arguments or "{}")
-        arguments = msgspec.json.encode({"input": self.input}).decode()
-        return ToolCall(self.call_id, self.flat_name, arguments)
+        arguments = self.arguments if self.type == "function_call" else {"input": self.input}
+        return tool_call(self.call_id, self.flat_name, arguments)
 
 
 class TextOptions(Struct):
@@ -102,10 +99,10 @@ class ResponsesBody(Body, kw_only=True):
         items = [{"content": self.input}] if isinstance(self.input, str) else self.input
         for index, fields in enumerate(items):
             _add_item(turns, fields, f"input[{index}]")
-        chat = build_chat(
+        chat = Chat(
             turns,
             [spec.tool() for spec in self.callable_tools()],
-            self._choice(),
+            *self._choice(),
             self.parallel_tool_calls,
             LEVELS.get(self.reasoning.effort),
         )

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from pyrite.client.gateway.errors import Json
+from pyrite.client.gateway.decoding import Json
 from pyrite.client.gateway.reply import Block, BlockReply
 from pyrite.client.gateway.responses import ResponsesBody
 from pyrite.shared.events import Delta, Done

@@ -12,7 +12,7 @@ import msgspec
 import pytest
 
 from pyrite.client.gateway.app import PROTOCOLS, build_app
-from pyrite.client.gateway.body import MAX_BYTES
+from pyrite.client.gateway.decoding import MAX_BYTES
 from pyrite.daemon.dispatcher import MAX_REQUESTS
 from pyrite.shared.settings import Settings
 from support.running import wait_for
@@ -197,7 +197,7 @@ def test_sigterm_ends_open_responses(tiny_service, in_flight):
     ):
         in_flight(2)
         process.terminate()
-        assert list(events(response))[-1]["error"]["message"] == "The service is stopping."
+        assert list(events(response))[-1]["error"]["message"].startswith("The service is stopping.")
         assert unstreamed.recv(12) == b"HTTP/1.1 503"
         assert (process.wait(10), process.stderr.read()) == (0, b"")
 

@@ -11,7 +11,7 @@ from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
 from pyrite.client.gateway.app import PROTOCOLS
-from pyrite.client.gateway.body import convert
+from pyrite.client.gateway.decoding import convert
 from pyrite.client.gateway.errors import error_body
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.events import Candidate, Delta, Done, TokenLogprobs

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from starlette.exceptions import HTTPException
 
 from pyrite.client.gateway.app import PROTOCOLS
-from pyrite.client.gateway.body import MAX_DEPTH, MAX_VALUES, convert, parse_object
-from pyrite.client.gateway.options import NEUTRAL, refuse_unsupported
+from pyrite.client.gateway.decoding import MAX_DEPTH, MAX_VALUES, convert, parse_object
+from pyrite.client.gateway.unsupported import NEUTRAL, refuse_unsupported
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.requests import Infill, Raw, Sampling, Tool, ToolCall, Turn
 
@@ -26,6 +26,7 @@ SMALLEST = {
     INFILL: {"input_prefix": "a", "input_suffix": "b"},
 }
 SCHEMA = {"type": "object", "properties": {"path": {"type": "string"}}}
+USE = {"type": "tool_use", "id": None, "name": "read", "input": {"path": "a"}}
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.text('ab"\\[]{},', max_size=6),
     lambda inner: (
@@ -127,6 +128,22 @@ def test_local_servers_spellings():
     assert translate(CHAT, chat_template_kwargs=off).prompt.reasoning == "none"
 
 
+def test_a_history_may_have_null_ids_and_arguments_as_an_object():
+    call = {"id": None, "function": {"name": "read", "arguments": {"path": "a"}}}
+    chat = [
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": None, "content": "x"},
+    ]
+    result = {"type": "tool_result", "tool_use_id": None, "content": "x"}
+    messages = [{"role": "assistant", "content": [USE]}, {"role": "user", "content": [result]}]
+    wanted = [
+        Turn("assistant", tool_calls=[ToolCall("", "read", '{"path":"a"}')]),
+        Turn("tool", "x"),
+    ]
+    assert translate(CHAT, messages=chat).prompt.turns == wanted
+    assert translate(MESSAGES, messages=messages).prompt.turns == wanted
+
+
 def test_completion_prompts():
     assert translate(COMPLETIONS, prompt=["a"]).prompt == Raw("a")
     assert translate(COMPLETIONS, prompt=[1, 2]).prompt == Raw([1, 2])
@@ -145,11 +162,10 @@ def test_an_image_from_a_tool_becomes_a_note_to_the_model():
     ("path", "fields", "cause"),
     [
         (CHAT, {"n": 2}, "`n`"),
-        (CHAT, {"messages": []}, "empty"),
         (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url"),
         (CHAT, {"messages": [{"role": "robot"}]}, "messages[0].role"),
         (CHAT, {"temperature": -1}, "temperature"),
-        (CHAT, {"tool_choice": "required"}, "needs a tool"),
+        (CHAT, {"tools": [{"type": "function", "name": "f"}]}, "no `function`"),
         (CHAT, {"response_format": {"type": "grammar"}}, "grammar"),
         (CHAT, {"stop": ["x"] * 65}, "stop"),
         (COMPLETIONS, {"best_of": 3}, "best_of"),
@@ -159,6 +175,8 @@ def test_an_image_from_a_tool_becomes_a_note_to_the_model():
         (RESPONSES, {"input": [{"id": "msg_1"}]}, "item_reference"),
         (RESPONSES, {"tool_choice": {"type": "web_search"}}, "tool_choice"),
         (MESSAGES, {"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "image"),
+        (MESSAGES, {"tools": [{"type": "function", "function": {}}]}, "no `input_schema`"),
+        (MESSAGES, {"messages": [{"role": "assistant", "content": [USE]}]}, "tool_result"),
         (MESSAGES, {"mcp_servers": [{}]}, "mcp_servers"),
         (INFILL, {"grammar": "root ::= x"}, "grammar"),
     ],

@@ -1,6 +1,7 @@
 """The running service, driven by the official libraries."""
 
 import json
+import re
 
 import anthropic
 import httpx2
@@ -69,6 +70,28 @@ def test_every_protocol_gives_one_answer_streamed_or_not(clients):
         assert used == whole.usage.prompt_tokens
     counted = claude.messages.count_tokens(model="any", messages=HELLO)
     assert counted.input_tokens == whole.usage.prompt_tokens
+
+
+def test_a_history_that_ends_in_a_call_is_counted(clients):
+    use = {"type": "tool_use", "id": "c", "name": "f", "input": {}}
+    histories = [HELLO, [*HELLO, {"role": "assistant", "content": [use]}]]
+    short, long = (clients[1].messages.count_tokens(model="any", messages=h) for h in histories)
+    assert long.input_tokens > short.input_tokens
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "status", "advice"),
+    [
+        ("/v1/chat/completions", {"messages": []}, 400, "Send at least one"),
+        ("/v1/messages", {"messages": [], "system": "Hi"}, 400, "Send at least one"),
+        ("/v1/responses", {"input": "Hi", "tool_choice": "required"}, 400, "Send a function"),
+        ("/chat/completions", {}, 404, "ends in /v1"),
+        ("/v1/models", {}, 405, "Use .*GET"),
+    ],
+)
+def test_a_refusal_says_what_to_do(clients, tiny_service, path, body, status, advice):
+    response = httpx2.post(tiny_service.url + path, json=body)
+    assert response.status_code == status and re.search(advice, response.json()["error"]["message"])
 
 
 def test_stop_strings(clients):
