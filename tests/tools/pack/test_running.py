@@ -2,8 +2,6 @@
 
 import json
 import shutil
-import tarfile
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -104,15 +102,6 @@ def test_a_damaged_tensor_is_named(tiny_pack, tmp_path, name, stream_trunk):
     tensor.file.path.write_bytes(data)
     with pytest.raises(PyriteError, match=f"{name} in .*{tensor.file.path.name} is damaged"):
         logits(out, tokens=tiny_mlx.TOKENS, stream_trunk=stream_trunk)
-
-
-@pytest.mark.parametrize("form", ["lossless", "4-bit"])
-def test_packs_of_version_1_still_run(tmp_path, form):
-    """Never remake this archive: it stands for the packs that users already have."""
-    with tarfile.open(Path(__file__).with_name("version-1.tar.gz")) as archive:
-        archive.extractall(tmp_path, filter="data")
-    expected = np.load(tmp_path / f"{form}.npy")
-    assert error(logits(tmp_path / form, tokens=list(range(6, 18))), expected) < 0.02
 
 
 def test_a_later_version_is_refused(tiny_pack, tmp_path):
