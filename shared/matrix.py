@@ -32,6 +32,30 @@ class Format(NamedTuple):
     group: int = 0  # the columns that share a scale
     tile_rows: int = 1  # the rows that share a scale
 
+    def shapes(self, rows: int, cols: int, escapes: int = 0) -> dict[str, tuple[int, ...]]:
+        """Of each array that a matrix must have, by role."""
+        scales = -(-rows // self.tile_rows), -(-cols // (self.group or 1))
+        match self.kind:
+            case "dense":
+                return {"weight": (rows, cols)}
+            case "affine":
+                return {
+                    "weight": (rows, cols * self.bits // 32),
+                    "scales": scales,
+                    "biases": scales,
+                }
+            case "mxfp4":
+                return {"weight": (rows, cols // 2), "scales": scales}
+            case "fp8":
+                return {"weight": (rows, cols), "scales": scales}
+            case "lossless":
+                planes = {"weight": (rows, cols), "codes": (rows, cols // 64 * 24)}
+                return planes | {"bases": (rows,), "starts": (rows,), "escapes": (escapes,)}
+
+
+DENSE, LOSSLESS = Format("dense"), Format("lossless")
+MXFP4, MXFP8 = Format("mxfp4", group=32), Format("fp8", group=32)
+
 
 class Matrix(NamedTuple):
     """Weights in memory: NumPy arrays, or MLX arrays on the MLX back end.

@@ -4,11 +4,11 @@ import math
 from typing import Any, NamedTuple
 
 from pyrite.shared.errors import PyriteError
-from pyrite.shared.matrix import Format, Matrix, row_spans
+from pyrite.shared.matrix import DENSE, LOSSLESS, MXFP4, MXFP8, Format, Matrix, row_spans
 from pyrite.shared.tensors import Tensor
 
 FLOATS = ("BF16", "F16", "F32")
-_DENSE, _LOSSLESS, _MXFP4 = Format("dense"), Format("lossless"), Format("mxfp4", group=32)
+_BITS, _GROUPS = (2, 3, 4, 5, 6, 8), (32, 64, 128)  # that MLX's affine format allows
 
 
 class Stored(NamedTuple):
@@ -56,17 +56,16 @@ def _describe(path: str, tensors: dict[str, Tensor], config: dict[str, Any]) -> 
     weight = tensors["weight"]
     if weight.dtype in FLOATS:
         rows = math.prod(weight.shape[:-1])
-        return Stored(_DENSE, rows, weight.shape[-1], {"weight": weight.viewed(weight.dtype, rows)})
+        return Stored(DENSE, rows, weight.shape[-1], {"weight": weight.viewed(weight.dtype, rows)})
     if "codes" in tensors:
-        return Stored(_LOSSLESS, weight.shape[0], weight.shape[1], dict(tensors))
+        return Stored(LOSSLESS, weight.shape[0], weight.shape[1], dict(tensors))
 
     scales = tensors["scales"]
     scale_rows, groups = math.prod(scales.shape[:-1]), scales.shape[-1]
     parts = {"scales": scales.viewed(scales.dtype if scales.dtype in FLOATS else "U8", scale_rows)}
     if weight.dtype == "F8_E4M3":
         rows, cols = math.prod(weight.shape[:-1]), weight.shape[-1]
-        tile = (1, 32) if (scale_rows, groups * 32) == (rows, cols) else _fp8_tile(config)
-        format = Format("fp8", group=tile[1], tile_rows=tile[0])
+        format = MXFP8 if (scale_rows, groups * 32) == (rows, cols) else tiled_fp8(config)
         return Stored(format, rows, cols, parts | {"weight": weight.viewed("U8", rows)})
 
     rows, row_bits = scale_rows, weight.nbytes // scale_rows * 8
@@ -76,30 +75,22 @@ def _describe(path: str, tensors: dict[str, Tensor], config: dict[str, Any]) -> 
         format = Format("affine", row_bits // (groups * group), group)
         parts["biases"] = tensors["biases"].viewed(scales.dtype, rows)
         return Stored(format, rows, groups * group, parts | {"weight": weight.viewed("U32", rows)})
-    format = {4: _MXFP4, 8: Format("fp8", group=32)}[row_bits // (groups * 32)]
+    format = {4: MXFP4, 8: MXFP8}[row_bits // (groups * 32)]
     return Stored(format, rows, groups * 32, parts | {"weight": weight.viewed("U8", rows)})
 
 
-def _fp8_tile(config: dict[str, Any]) -> tuple[int, int]:
+def tiled_fp8(config: dict[str, Any]) -> Format:
     rows, cols = (config.get("quantization_config") or {}).get("weight_block_size") or (128, 128)
-    return rows, cols
+    return Format("fp8", group=cols, tile_rows=rows)
 
 
 def _check(stored: Stored, source: dict[str, Tensor]) -> None:
     """Kernels trust shapes, so a header that lies must stop here."""
-    (kind, bits, group, tile_rows), rows, cols, tensors = stored
-    scales = (-(-rows // tile_rows), -(-cols // (group or 1)))
-    expected: dict[str, tuple[int, ...]] = {"weight": (rows, cols)}
-    if kind == "affine":
-        if bits not in (2, 3, 4, 5, 6, 8) or group not in (32, 64, 128):
-            raise ValueError(stored.format)
-        expected = {"weight": (rows, cols * bits // 32), "scales": scales, "biases": scales}
-    elif kind == "lossless":
-        expected |= {"codes": (rows, cols // 64 * 24), "bases": (rows,), "starts": (rows,)}
-        expected["escapes"] = tensors["escapes"].shape
-    elif kind != "dense":
-        expected = {"weight": (rows, cols // 2 if kind == "mxfp4" else cols), "scales": scales}
-    for role, shape in expected.items():
+    format, rows, cols, tensors = stored
+    if format.kind == "affine" and (format.bits not in _BITS or format.group not in _GROUPS):
+        raise ValueError(format)
+    escapes = tensors["escapes"].nbytes if "escapes" in tensors else 0
+    for role, shape in format.shapes(rows, cols, escapes).items():
         if tensors[role].shape != shape:
             raise ValueError(role)
     if any(tensor.nbytes != source[role].nbytes for role, tensor in tensors.items()):

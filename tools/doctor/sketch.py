@@ -10,14 +10,14 @@ from mlx.utils import tree_flatten
 
 from pyrite.shared import families
 from pyrite.shared.index import Index
-from pyrite.shared.matrix import Format
+from pyrite.shared.matrix import DENSE, MXFP4, MXFP8, Format
+from pyrite.shared.stored import tiled_fp8
 from pyrite.shared.tensors import DTYPES
 from pyrite.tools.pack import contents
 from pyrite.worker.architecture import build_model
 
 Tensors = dict[str, tuple[str, tuple[int, ...]]]  # by name, the dtype and shape
 
-_DENSE, _MXFP4 = Format("dense"), Format("mxfp4", group=32)
 _FLOATS = {"float32": "F32", "float16": "F16"}
 _STACK = re.compile(r"\.\w+(\.\w+)$")
 # Publishers of FP8 models leave these in 16 bits.
@@ -51,7 +51,7 @@ def of_pack(index: Index, form: contents.Form, folder: Path) -> Index:
     """What `pyrite-tools pack` would write. Raises PyriteError where it would refuse."""
     shards = contents.shards(index, form)
     tensors: Tensors = {}
-    for entry in (entry for blocks in shards.values() for entry in contents.entries(blocks)):
+    for entry in contents.entries(*shards.values()):
         if entry.source and entry.target:
             shape = entry.source.rows, entry.source.cols
             tensors |= _matrix(entry.path, entry.target, shape, "BF16")
@@ -65,38 +65,36 @@ def _format(config: dict[str, Any], path: str, is_experts: bool) -> Format:
         setting = mlx.get(path, True)
         setting = mlx if setting is True else setting
         if not setting or (path.endswith(".gate") and path not in mlx):
-            return _DENSE
-        kinds = {"mxfp4": _MXFP4, "mxfp8": Format("fp8", group=32)}
+            return DENSE
+        kinds = {"mxfp4": MXFP4, "mxfp8": MXFP8}
         affine = Format("affine", setting["bits"], setting["group_size"])
         return kinds.get(setting.get("mode"), affine)
-    published = families.text_config(config).get("quantization_config") or {}
-    method = published.get("quant_method")
+    text = families.text_config(config)
+    method = (text.get("quantization_config") or {}).get("quant_method")
     if is_experts and (method == "mxfp4" or config.get("expert_dtype") == "fp4"):
-        return _MXFP4
+        return MXFP4
     if method == "fp8" and not _NEVER_FP8.search(path):
-        rows, cols = published.get("weight_block_size") or (128, 128)
-        return Format("fp8", group=cols, tile_rows=rows)
-    return _DENSE
+        return tiled_fp8(text)
+    return DENSE
 
 
 def _matrix(path: str, format: Format, shape: tuple[int, ...], dtype: str) -> Tensors:
     """The tensors that `shared/matrix.py` describes."""
-    (kind, bits, group, tile_rows), (*stack, rows, cols) = format, shape
-    roles: Tensors = {"weight": (dtype, (rows, cols))}
-    scales = -(-rows // tile_rows), -(-cols // (group or 1))
-    if kind == "affine" and cols % group == 0:
-        roles = {"weight": ("U32", (rows, cols * bits // 32))}
-        roles |= dict.fromkeys(("scales", "biases"), (dtype, scales))
-    elif kind == "mxfp4":
-        roles = {"weight": ("U8", (rows, cols // 2)), "scales": ("U8", scales)}
-    elif kind == "fp8":
-        tiles = -(-math.prod(shape[:-1]) // tile_rows), scales[1]  # which run across the stack
+    *stack, rows, cols = shape
+    if format.kind == "fp8":
+        tiles = format.shapes(math.prod(shape[:-1]), cols)["scales"]  # which run across the stack
         return {f"{path}.weight": ("F8_E4M3", shape), f"{path}.scales": ("U8", tiles)}
-    elif kind == "lossless":
-        roles = {"weight": ("U8", (rows, cols)), "codes": ("U8", (rows, cols * 3 // 8))}
-        roles |= {"bases": ("U8", (rows,)), "starts": ("U32", (rows,))}
-        roles["escapes"] = "U8", (int(ESCAPED * rows * cols),)
-    return {f"{path}.{role}": (kind, (*stack, *own)) for role, (kind, own) in roles.items()}
+    if format.kind == "affine" and cols % format.group:
+        format = DENSE
+    wider_than_bytes = {
+        "dense": {"weight": dtype},
+        "affine": {"weight": "U32", "scales": dtype, "biases": dtype},
+        "lossless": {"starts": "U32"},
+    }.get(format.kind, {})
+    return {
+        f"{path}.{role}": (wider_than_bytes.get(role, "U8"), (*stack, *own))
+        for role, own in format.shapes(rows, cols, int(ESCAPED * rows * cols)).items()
+    }
 
 
 def _write(folder: Path, config: dict[str, Any], tensors: Tensors) -> Index:

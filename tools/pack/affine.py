@@ -12,8 +12,8 @@ import numba
 import numpy as np
 
 from pyrite.shared.matrix import Format, Matrix
+from pyrite.tools.pack.contents import GROUP
 
-GROUP = 64
 F32 = np.float32
 Precision = tuple[int, F32, F32]  # mantissa bits dropped; the least normal and subnormal values
 

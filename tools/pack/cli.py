@@ -6,19 +6,26 @@ from typing import Any
 
 import click
 
+from pyrite.shared.errors import PyriteError
 from pyrite.shared.sizes import format_size
 
 
 @click.command()
 @click.argument("model")
 @click.argument("out", type=click.Path(path_type=Path))
-@click.option("--bits", type=click.Choice([4, 8]), help="Quantize the experts to this many bits.")
-@click.option("--lossless", is_flag=True, help="Compress BF16 weights, keeping every bit.")
+@click.option("--lossless", is_flag=True, help="Compress BF16 to about 70%, with the same answers.")
+@click.option(
+    "--bits",
+    type=click.Choice([4, 8]),
+    help="Quantize the experts: 8 gives about half of BF16's size, and 4 a third at some cost in "
+    "quality.",
+)
 def pack(model: str, out: Path, bits: int | None, lossless: bool) -> None:
-    """Write MODEL to the new folder OUT, in a form that streams faster.
+    """Write a smaller form of a model, which streams faster.
 
-    The pack stands alone and can be used wherever a model is named. If packing is interrupted,
-    the same command goes on from where it stopped.
+    MODEL is a Hugging Face id or a folder, and OUT is a new folder. The pack stands alone and can
+    be used wherever a model is named. With no option it is a copy with checksums. If packing is
+    interrupted, the same command goes on from where it stopped.
     """
     if bits and lossless:
         raise click.UsageError("Choose --bits or --lossless, not both.")
@@ -26,7 +33,6 @@ def pack(model: str, out: Path, bits: int | None, lossless: bool) -> None:
     from rich.console import Console
 
     from pyrite.shared.hub import fetch_model
-    from pyrite.tools.pack import packer
 
     form: Any = f"{bits}-bit" if bits else "lossless" if lossless else "plain"
     source, out, console = fetch_model(model), out.expanduser(), Console(stderr=True)
@@ -42,7 +48,14 @@ def pack(model: str, out: Path, bits: int | None, lossless: bool) -> None:
                 click.echo(f"Packing: {100 * done // total}%", err=True)
             bar.update(task.id, completed=done, total=total)
 
-        size = packer.pack(source, out, form, report)
+        try:
+            from pyrite.tools.pack import packer
+
+            size = packer.pack(source, out, form, report)
+        except KeyboardInterrupt:
+            raise PyriteError(
+                f"Interrupted. Repeat the command to go on from here, or delete {out}."
+            ) from None
     click.echo(
         f"Packed {format_size(task.completed)} of weights into {format_size(size)} "
         f"({size / task.completed:.1%}). Try it:\n"

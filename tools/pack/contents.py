@@ -6,20 +6,19 @@ from typing import Any, Literal, NamedTuple
 from pyrite.shared import families
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.index import Expert, Index
-from pyrite.shared.matrix import Format
+from pyrite.shared.matrix import LOSSLESS, Format
 from pyrite.shared.stored import Stored
 from pyrite.shared.tensors import Tensor
-from pyrite.tools.pack.affine import GROUP
 
 Form = Literal["plain", "lossless", "8-bit", "4-bit"]
 BASE = "model-base.safetensors"
 
-_LOSSLESS = Format("lossless")
+GROUP = 64  # weights that share a scale, or a plane of lossless codes
 _EIGHT, _FOUR = Format("affine", 8, GROUP), Format("affine", 4, GROUP)
 # The formats of the experts and of the trunk. docs/packs.md has the measurements behind them.
 _FORMATS = {
     "plain": (None, None),
-    "lossless": (_LOSSLESS, _LOSSLESS),
+    "lossless": (LOSSLESS, LOSSLESS),
     "8-bit": (_EIGHT, _EIGHT),
     "4-bit": (_FOUR, _EIGHT),
 }
@@ -44,7 +43,8 @@ class Entry(NamedTuple):
     def expected_bytes(self) -> int:
         if not (self.source and self.target):
             return self.source_bytes
-        bits = 11.6 if self.target == _LOSSLESS else self.target.bits + 32 / GROUP
+        # Lossless has 11 bits and its escapes. A group has a 16-bit scale and bias.
+        bits = 11.6 if self.target == LOSSLESS else self.target.bits + 32 / GROUP
         return int(self.source.rows * self.source.cols * bits / 8)
 
 
@@ -69,8 +69,8 @@ def was_stacked(index: Index) -> bool:
     return not families.PER_EXPERT.search(index.expert_paths[0])
 
 
-def entries(blocks: list[Block]) -> list[Entry]:
-    return [entry for block in blocks for entry in block]
+def entries(*shards: list[Block]) -> list[Entry]:
+    return [entry for blocks in shards for block in blocks for entry in block]
 
 
 def config(index: Index, form: Form, found: Shards) -> dict[str, Any]:
@@ -78,8 +78,7 @@ def config(index: Index, form: Form, found: Shards) -> dict[str, Any]:
     source = index.checkpoint.config
     formats = {
         entry.path: entry.target or entry.source.format
-        for blocks in found.values()
-        for entry in entries(blocks)
+        for entry in entries(*found.values())
         if entry.source
     }
     affine = {path: _setting(format) for path, format in formats.items() if format.kind == "affine"}
@@ -126,15 +125,16 @@ def _projection(path: str, stored: Stored, format: Format | None) -> list[Entry]
     tensors = {f"{path}.{role}": tensor for role, tensor in stored.tensors.items()}
     if stored.format.kind == "fp8":
         tensors[f"{path}.weight"] = stored.tensors["weight"]._replace(dtype="F8_E4M3")
-    bias = [Entry({name: tensors.pop(name)}) for name in [f"{path}.bias"] if name in tensors]
-    return [Entry(tensors, path, stored, _target(stored, format)), *bias]
+    bias = tensors.pop(f"{path}.bias", None)  # which is copied, whatever becomes of the matrix
+    matrix = Entry(tensors, path, stored, _target(stored, format))
+    return [matrix, Entry({f"{path}.bias": bias})] if bias else [matrix]
 
 
 def _target(stored: Stored, format: Format | None) -> Format | None:
     kind = stored.format.kind
     if format is None or stored.cols % GROUP:
         return None
-    if format == _LOSSLESS:
+    if format == LOSSLESS:
         return format if stored.tensors["weight"].dtype == "BF16" else None
     # Quantizing twice adds the errors, so it is done only to FP8, and only where that halves it.
     return format if kind in ("dense", "lossless") or (kind == "fp8" and format == _FOUR) else None
@@ -144,7 +144,7 @@ def _check_form(index: Index, form: Form, found: Shards) -> None:
     if form == "plain":
         return
     down = index.first_expert["down"]
-    changes = any(entry.target for blocks in found.values() for entry in entries(blocks))
+    changes = any(entry.target for entry in entries(*found.values()))
     if changes and down.format.kind != "affine":
         return
     kind = down.tensors["weight"].dtype if down.format.kind == "dense" else down.format.kind
@@ -152,5 +152,5 @@ def _check_form(index: Index, form: Form, found: Shards) -> None:
     flag = "--lossless" if form == "lossless" else "--bits"
     raise PyriteError(
         f"This model's weights are {kind}, which {flag} cannot make smaller. "
-        f"Run it as it is, or pack its BF16 release."
+        "Run it as it is, or pack its BF16 release."
     )

@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import msgspec
+from safetensors import safe_open
 
 from pyrite.shared.checkpoint import PACK_MANIFEST, Manifest, read_json
 from pyrite.shared.errors import PyriteError
@@ -33,8 +34,8 @@ class Folder:
 
     def has(self, shard: str) -> bool:
         """Whether an earlier run wrote this shard, and it is still there."""
-        found = [path for path in (self.draft(shard), self.path / shard) if path.exists()]
-        return bool(found) and found[0].stat().st_size == self._sizes.get(shard)
+        path = self._find(shard)
+        return path.exists() and path.stat().st_size == self._sizes.get(shard)
 
     def begin(self, needed: int) -> None:
         free = shutil.disk_usage(self.path).free
@@ -53,10 +54,8 @@ class Folder:
     def shard_of_each_tensor(self) -> dict[str, str]:
         found: dict[str, str] = {}
         for shard in self._sizes:
-            draft = self.draft(shard)
-            with (draft if draft.exists() else self.path / shard).open("rb") as file:
-                header = msgspec.json.decode(file.read(int.from_bytes(file.read(8), "little")))
-            found |= dict.fromkeys(header.keys() & self._manifest.checksums.keys(), shard)
+            with safe_open(self._find(shard), "numpy") as file:
+                found |= dict.fromkeys(self._manifest.checksums.keys() & file.keys(), shard)
         return found
 
     def write(self, name: str, data: bytes) -> None:
@@ -76,6 +75,10 @@ class Folder:
         self._manifest.unfinished = None
         self._save()
         return sum(self._sizes.values())
+
+    def _find(self, shard: str) -> Path:
+        """A run that stopped in `finish` has renamed some shards."""
+        return self.draft(shard) if self.draft(shard).exists() else self.path / shard
 
     def _save(self) -> None:
         self.write(PACK_MANIFEST, msgspec.json.encode(self._manifest, order="deterministic"))

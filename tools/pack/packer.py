@@ -40,14 +40,14 @@ def pack(source: Path, out: Path, form: Form, report: Report = lambda *_: None) 
         todo = {name: blocks for name, blocks in shards.items() if not folder.has(name)}
         for name in todo:
             folder.draft(name).unlink(missing_ok=True)
-        remaining = [entry for blocks in todo.values() for entry in contents.entries(blocks)]
+        remaining = contents.entries(*todo.values())
         folder.begin(sum(entry.expected_bytes for entry in remaining))
         folder.write("config.json", _json(contents.config(index, form, shards)))
         for path in {path for pattern in _COMPANIONS for path in source.glob(pattern)}:
             if path.is_file():
                 folder.write(path.name, path.read_bytes())
 
-        total = sum(e.source_bytes for blocks in shards.values() for e in contents.entries(blocks))
+        total = sum(entry.source_bytes for entry in contents.entries(*shards.values()))
         done = total - sum(entry.source_bytes for entry in remaining)
         report(done, total)
         with ThreadPoolExecutor(_THREADS) as pool:

@@ -19,13 +19,13 @@ from pyrite.worker.cpu import kernels
 PIECE_WEIGHTS = 2 * MiB
 Task = Callable[[], Slices]
 
-_ROLES = ("weight", "scales", "biases", "codes", "bases", "starts", "escapes")  # escapes grow
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items() if not name.startswith("F8")}
 
 
 def names(entry: Entry) -> set[str]:
     """Every name that the entry might be written under."""
-    return {*entry.tensors, *(f"{entry.path}.{role}" for role in _ROLES if entry.target)}
+    roles = entry.target.shapes(0, 0) if entry.target else ()
+    return {*entry.tensors, *(f"{entry.path}.{role}" for role in roles)}
 
 
 def tasks(entry: Entry) -> list[Task]:
@@ -74,14 +74,12 @@ def _encode(path: str, source: Stored, target: Format, start: int, stop: int) ->
         # As in MLX, scales have the model's own type, which its activations then keep.
         dtype = arrays["weight"].dtype if part.format.kind == "dense" else DTYPES["BF16"]
         encoded = quantize(weights, target.bits, dtype).arrays
+    # The count of escapes is not known until the last piece.
     return {
         f"{path}.{role}": Slice(
-            _DTYPE_NAMES[array.dtype],
-            None if role == "escapes" else (source.rows, *array.shape[1:]),
-            array,
+            _DTYPE_NAMES[encoded[role].dtype], None if role == "escapes" else shape, encoded[role]
         )
-        for role in _ROLES
-        if (array := encoded.get(role)) is not None
+        for role, shape in target.shapes(source.rows, source.cols).items()
     }
 
 

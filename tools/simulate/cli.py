@@ -53,7 +53,7 @@ def simulate(model: str | None, plot: Path | None, as_json: bool, **options: Any
         from pyrite.tools.simulate import curves
         from pyrite.tools.simulate.sweep import sweep
 
-        points = sweep(folder, lambda text: setattr(spinner, "text", text), **options)
+        points = sweep(folder, spinner, **options)
     click.echo(curves.to_json(points) if as_json else curves.table(points))
     if plot:
         with Spinner("Drawing"):

@@ -13,13 +13,12 @@ from pyrite.shared.files import write_private
 from pyrite.shared.index import Index
 from pyrite.shared.plan import Plan
 from pyrite.shared.requests import Raw
+from pyrite.shared.spinner import Spinner
 from pyrite.tools.bench.text import first_tokens
 
 VERSION = 1
 CHUNK = 256  # tokens of a pass; each needs logits, or the last layer would skip it
 TIMED_TOKENS = 4
-
-Report = Callable[[str], None]  # takes a line of progress
 
 
 class Trace(NamedTuple):
@@ -33,7 +32,9 @@ def token_bytes(index: Index) -> int:
     return sum(stored.nbytes for stored in index.trunk.values()) + index.routed_bytes
 
 
-def record(index: Index, plan: Plan, text: str, prefill: int, decode: int, report: Report) -> Trace:
+def record(
+    index: Index, plan: Plan, text: str, prefill: int, decode: int, spinner: Spinner
+) -> Trace:
     """Run the model over `text`. Routing is causal, so large chunks choose as decode would."""
     from pyrite.tools.embedded import open_model
     from pyrite.worker.text import Text
@@ -57,7 +58,7 @@ def record(index: Index, plan: Plan, text: str, prefill: int, decode: int, repor
         cache, timed = runtime.new_cache(), min(TIMED_TOKENS, decode)
         bulk, costs = tokens[:-timed], []
         for start in range(0, len(bulk), CHUNK):
-            report(f"Recording: {start:,} of {length:,} tokens")
+            spinner.text = f"Recording: {start:,} of {length:,} tokens"
             chunk = bulk[start : start + CHUNK]
             runtime.forward(chunk, cache, logits=len(chunk))
         for token in tokens[-timed:]:

@@ -12,11 +12,12 @@ from pyrite.daemon.system import total_memory
 from pyrite.shared.blocks import Blocks
 from pyrite.shared.index import Index
 from pyrite.shared.plan import Plan
+from pyrite.shared.spinner import Spinner
 from pyrite.tools.bench.text import passages
 from pyrite.tools.disk import measure_bandwidth
 from pyrite.tools.simulate import routing
 from pyrite.tools.simulate.replay import POLICIES, Step, replay
-from pyrite.tools.simulate.routing import Report, Trace, token_bytes
+from pyrite.tools.simulate.routing import Trace, token_bytes
 
 
 class Outcome(NamedTuple):
@@ -33,7 +34,7 @@ class Point(NamedTuple):
 
 def sweep(
     folder: Path,
-    report: Report,
+    spinner: Spinner,
     budgets: Sequence[int],
     trace: Path | None,
     save: Path | None,
@@ -56,14 +57,14 @@ def sweep(
     if not recorded:
         [passage] = passages(text, 1, tokens)
         plan = planner.plan(None, context)
-        recorded = routing.record(index, plan, passage, prefill, decode, report)
+        recorded = routing.record(index, plan, passage, prefill, decode, spinner)
     if save:
         routing.save(recorded, save)
-    report("Measuring the disk")
+    spinner.text = "Measuring the disk"
     disk = disk or measure_bandwidth([file.path for file in index.checkpoint.files]).bytes_s
     points = []
     for number, (memory, plan) in enumerate(plans.items(), 1):
-        report(f"Replaying budget {number} of {len(plans)}")
+        spinner.text = f"Replaying budget {number} of {len(plans)}"
         points.append(_simulate(index, plan, recorded, memory, disk))
     return points
 

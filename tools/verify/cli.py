@@ -18,12 +18,26 @@ from pyrite.shared.errors import PyriteError
     show_default=True,
     help="How many tokens to compare.",
 )
-@click.option("--text", type=click.Path(path_type=Path), help="Take the tokens from this file.")
-@click.option("--backend", type=click.Choice(["auto", "cpu", "mlx"]), default="auto")
-@click.option("--memory", type=Size(), help="The budget of Pyrite's run.")
+@click.option(
+    "--text",
+    type=click.Path(path_type=Path),
+    help="A UTF-8 file to take them from.  [default: source from Python's library]",
+)
+@click.option(
+    "--backend",
+    type=click.Choice(["auto", "cpu", "mlx"]),
+    default="auto",
+    help="The back end to check.  [default: MLX on Apple silicon, or else the CPU]",
+)
+@click.option(
+    "--memory",
+    type=Size(),
+    help="The budget of Pyrite's run.  [default: the trunk and an eighth of the experts]",
+)
 def verify(model: str, tokens: int, text: Path | None, backend: str, memory: int | None) -> None:
-    """Compare MODEL in Pyrite with the same weights in transformers, step by step.
+    """Check Pyrite's results against transformers.
 
+    MODEL is a Hugging Face id or a folder. Both run its weights, and each step is compared.
     transformers holds one layer at a time, so the model need not fit in memory. The exit status
     is 1 if they disagree.
     """
@@ -32,10 +46,16 @@ def verify(model: str, tokens: int, text: Path | None, backend: str, memory: int
             "verify needs PyTorch, which is not installed. Install Pyrite with its `verify` extra, "
             "or run `pip install torch` in Pyrite's environment."
         )
-    from pyrite.tools.verify import report
-    from pyrite.tools.verify.run import run
+    from pyrite.shared.hub import fetch_model
+    from pyrite.shared.spinner import Spinner
 
-    rows = run(model, tokens, text, backend, memory)
+    folder = fetch_model(model)
+    with Spinner("Loading transformers") as spinner:
+        from pyrite.tools.verify import report
+        from pyrite.tools.verify.run import run
+
+        sides, rows = run(folder, tokens, text, backend, memory, spinner)
+    click.echo(f"{model}: {tokens} tokens, {sides}\n")
     click.echo(f"{report.table(rows)}\n\n{report.verdict(rows)}")
     if not all(row.passed for row in rows):
         raise SystemExit(1)

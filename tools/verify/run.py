@@ -3,14 +3,12 @@
 from itertools import count
 from pathlib import Path
 
-import click
 import transformers
 
 from pyrite.daemon.backends import choose_backend
 from pyrite.daemon.planner import Planner
 from pyrite.daemon.system import total_memory
 from pyrite.shared.errors import PyriteError
-from pyrite.shared.hub import fetch_model
 from pyrite.shared.index import Index
 from pyrite.shared.plan import Plan
 from pyrite.shared.requests import Raw
@@ -26,26 +24,27 @@ POOL_SHARE = 8  # the default pool holds one in this many experts, so that slots
 
 
 def run(
-    model: str, length: int, text: Path | None, backend: str, memory: int | None
-) -> list[report.Row]:
+    folder: Path, length: int, text: Path | None, backend: str, memory: int | None, spinner: Spinner
+) -> tuple[str, list[report.Row]]:
+    """What was compared, in words, and how far apart each step was."""
     transformers.logging.set_verbosity_error()
-    folder = fetch_model(model)
     index = Index(folder)
     tokens = _tokens(index, text, length)
     plan = _plan(index, backend, memory, len(tokens))
     reference = Reference(folder)  # first, since it may refuse the model
-    click.echo(
-        f"{model}: {len(tokens)} tokens, Pyrite's {plan.backend} back end against "
-        f"transformers {transformers.__version__} in float32\n"
+    spinner.text = "Running Pyrite"
+    ours, done = trace(index, plan, tokens), count()
+
+    def layer_done() -> None:
+        spinner.text = f"Running transformers: {next(done)} of {index.layers} layers done"
+
+    layer_done()
+    errors = compare(reference, ours, layer_done)
+    sides = (
+        f"Pyrite's {plan.backend} back end against "
+        f"transformers {transformers.__version__} in float32"
     )
-    with Spinner("Running Pyrite") as spinner:
-        ours, done = trace(index, plan, tokens), count(1)
-
-        def layer_done() -> None:
-            spinner.text = f"Running transformers: {next(done)} of {index.layers} layers done"
-
-        errors = compare(reference, ours, layer_done)
-    return report.rows(errors, report.FLOAT32 if _is_float32(index) else report.SIXTEEN_BIT)
+    return sides, report.rows(errors, report.FLOAT32 if _is_float32(index) else report.SIXTEEN_BIT)
 
 
 def _tokens(index: Index, text: Path | None, length: int) -> list[int]:

@@ -8,7 +8,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from pyrite.shared.matrix import Format, Matrix
+from pyrite.shared.matrix import DENSE, Matrix
 from pyrite.shared.plan import Plan
 from pyrite.shared.sizes import MiB, round_up
 from pyrite.shared.tensors import DTYPES
@@ -77,7 +77,7 @@ class MlxBackend:
         matrix = matrix._replace(arrays={role: mx.array(a) for role, a in matrix.arrays.items()})
         if matrix.format.kind == "lossless":  # every token would otherwise decode it again
             mx.eval(weight := formats.dequantize(matrix))
-            return Matrix(Format("dense"), matrix.rows, matrix.cols, {"weight": weight})
+            return Matrix(DENSE, matrix.rows, matrix.cols, {"weight": weight})
         return matrix
 
     def bind(self, matrix: Matrix) -> Matrix:

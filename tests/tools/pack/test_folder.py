@@ -140,3 +140,8 @@ def test_a_failed_write_is_explained_and_can_be_resumed(source, tiny_pack, tmp_p
 def test_wrong_options(source, tmp_path, options):
     assert run(source, tmp_path, *options).exit_code == 2
     assert contents(tmp_path) == {}
+
+
+def test_ctrl_c_says_how_to_go_on(source, tmp_path, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: signal.default_int_handler(0, None))
+    assert_refused(run(source, tmp_path), "Repeat the command")
