@@ -2,40 +2,31 @@
 
 import os
 import signal
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import click
+from click.shell_completion import CompletionItem
 
-from pyrite.shared.command import Commands, Size
+from pyrite.shared.command import SERVICE_OPTIONS, Commands, service_options
 from pyrite.shared.errors import PyriteError
 
-_SERVICE_OPTIONS: dict[str, dict[str, Any]] = {
-    "model": {"metavar": "MODEL", "help": "A Hugging Face id, a checkpoint folder or a pack."},
-    "memory": {"type": Size(), "help": "The budget of all processes together, such as 5GB."},
-    "context": {"type": int, "metavar": "TOKENS", "help": "The longest prompt and answer."},
-    "workers": {"type": int, "metavar": "N", "help": "Processes that run the model."},
-    "port": {"type": int, "metavar": "PORT", "help": "The HTTP port; 0 takes any free one."},
-    "backend": {"type": click.Choice(["auto", "cpu", "mlx"]), "help": "What computes."},
-}
+_LATEST = 20  # chats that are listed or completed
 
 
-def service_options(command: Callable[..., None]) -> Callable[..., None]:
-    for name, settings in reversed(_SERVICE_OPTIONS.items()):
-        command = click.option(f"--{name}", **settings)(command)
-    return command
-
-
-def _chat_ids(context: click.Context, parameter: click.Parameter, typed: str) -> list[str]:
-    from pyrite.client.saved import newest_first
+def _chat_ids(ctx: click.Context, param: click.Parameter, typed: str) -> list[CompletionItem]:
+    """zsh and fish show each id with its question."""
+    from pyrite.client.saved import newest_first, title
     from pyrite.shared.home import Home
+    from pyrite.shared.printable import one_line
 
-    ids = ["last", *(path.stem for _, path in newest_first(Home.default()))]
-    return [id for id in ids if id.startswith(typed)]
+    home = Home.default()
+    ids = ["last", *(path.stem for _, path in newest_first(home))]
+    fitting = [id for id in ids if id.startswith(typed)][:_LATEST]
+    return [CompletionItem(id, help=one_line(title(home, id), 50)) for id in fitting]
 
 
-@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(cls=Commands)
 @click.version_option(package_name="pyrite")
 def main() -> None:
     """Chat with a Mixture-of-Experts model that is streamed from SSD.
@@ -43,12 +34,12 @@ def main() -> None:
     \b
       pyrite-client chat --model ibm-granite/granite-3.1-1b-a400m-instruct
       git diff | pyrite-client chat "Write a commit message"
+      pyrite-client chat --resume "Make it shorter"
     """
 
 
 @main.command()
 @click.argument("prompt", nargs=-1)
-@service_options
 @click.option("--system", metavar="TEXT", help="The system prompt.")
 @click.option("--temperature", type=click.FloatRange(0, 100), metavar="T", help="0 is greedy.")
 @click.option("--top-p", type=click.FloatRange(0, 1), metavar="P", help="Nucleus sampling.")
@@ -61,9 +52,10 @@ def main() -> None:
     flag_value="last",
     metavar="[ID]",
     shell_complete=_chat_ids,
-    help="Go on with a saved chat: the last, or the one of this id.",
+    help="Go on with the last saved chat, or with this one.",
 )
 @click.option("--no-save", is_flag=True, help="Keep this chat out of the saved ones.")
+@service_options
 def chat(
     prompt: tuple[str, ...], system: str | None, resume: str | None, no_save: bool, **options: Any
 ) -> None:
@@ -74,13 +66,15 @@ def chat(
     """
     from pyrite.client.api import Client
     from pyrite.client.launcher import undoing_a_refused_start
-    from pyrite.client.piped import read_piped
+    from pyrite.client.piped import decode, read_piped
     from pyrite.client.saved import SavedChat
     from pyrite.client.talk import Talk, answer_once
     from pyrite.shared.requests import Turn
 
+    if resume and len(resume.split()) > 1:  # no id has a space, so this is the prompt
+        prompt, resume = (resume, *prompt), "last"
     client = Client()
-    service: Any = {name: options.pop(name) for name in _SERVICE_OPTIONS}
+    service: Any = {name: options.pop(name) for name in SERVICE_OPTIONS}
     saved = SavedChat.load(client.home, resume) if resume else SavedChat(client.home)
     if system is not None:
         saved.turns = [Turn("system", system), *(t for t in saved.turns if t.role != "system")]
@@ -91,7 +85,7 @@ def chat(
 
         converse(talk, client.start(**service).model, service)
         return
-    typed = " ".join(word for word in prompt if word != "-")
+    typed = decode(os.fsencode(" ".join(word for word in prompt if word != "-")))
     piped = read_piped(required=not prompt or "-" in prompt)
     # The document goes first, so that another question about it finds it in the prefix cache.
     question = "\n\n".join(part for part in (piped, typed) if part.strip())
@@ -103,31 +97,27 @@ def chat(
 
 
 @main.command()
-@click.option("--all", "everything", is_flag=True, help="List all, not the latest 20.")
+@click.option("--all", "everything", is_flag=True, help=f"List all, not the latest {_LATEST}.")
 def chats(everything: bool) -> None:
     """List the saved chats, newest first."""
     import shutil
     import time
 
-    from pyrite.client.saved import SavedChat, newest_first
+    from pyrite.client.saved import newest_first, title
     from pyrite.shared.home import Home
     from pyrite.shared.printable import one_line
 
     home = Home.default()
     found = newest_first(home)
     width = max(20, shutil.get_terminal_size().columns - 29)
-    for changed, path in found if everything else found[:20]:
-        try:
-            # Piped input comes before what was typed, and the typed part says more.
-            title = [*SavedChat.load(home, path.stem).questions, ""][0].rpartition("\n\n")[2]
-        except PyriteError:
-            title = "(cannot be read)"
+    shown = found if everything else found[:_LATEST]
+    for changed, path in shown:
         when = time.strftime("%Y-%m-%d %H:%M", time.localtime(changed))
-        click.echo(f"{path.stem}  {when}  {one_line(title, width)}")
+        click.echo(f"{path.stem}  {when}  {one_line(title(home, path.stem), width)}")
     if not found:
         click.echo("No chat is saved yet.", err=True)
-    elif len(found) > 20 and not everything:
-        click.echo(f"{len(found) - 20} more; add --all to list them.", err=True)
+    elif more := len(found) - len(shown):
+        click.echo(f"{more} more; add --all to list them.", err=True)
 
 
 @main.command()
@@ -150,7 +140,10 @@ def delete(ids: tuple[str, ...], everything: bool) -> None:
 @main.command()
 @service_options
 def start(**options: Any) -> None:
-    """Start the service in the background."""
+    """Start the service in the background, for editors and agents.
+
+    It takes the last model and its budget, unless flags or the settings name others.
+    """
     from pyrite.client.api import Client
     from pyrite.client.report import headline
 
@@ -188,8 +181,10 @@ def status(as_json: bool) -> None:
     from pyrite.client.report import describe
     from pyrite.shared.home import Home
     from pyrite.shared.printable import printable
+    from pyrite.shared.spinner import Spinner
 
-    now = get_status(Home.default())
+    with Spinner("Waiting for the service"):
+        now = get_status(Home.default())
     click.echo(
         msgspec.json.format(msgspec.json.encode(now)) if as_json else printable(describe(now))
     )
@@ -210,7 +205,7 @@ def top(svg: Path | None) -> None:
 
 @main.command()
 @click.option("-f", "--follow", is_flag=True, help="Keep printing lines as they are written.")
-@click.option("-n", "--lines", type=click.IntRange(0), default=50, help="How many, from the end.")
+@click.option("-n", "--lines", type=click.IntRange(0), default=50, metavar="N", help="The last N.")
 def logs(follow: bool, lines: int) -> None:
     """Show the service's log."""
     from pyrite.shared.home import Home

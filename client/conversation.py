@@ -21,11 +21,12 @@ from pyrite.shared.printable import printable
 
 HELP = """\
 Enter       send                       /new    start another chat
-Alt-Enter   new line (or end with \\)   /undo   take back the last question and answer
+Alt-Enter   new line (or end with \\)   /undo   take back the last question
 Up, Ctrl-R  earlier questions          /help   this list
 Ctrl-C      stop the answer            /exit   leave (or Ctrl-D)"""
 _HISTORY_CHATS = 50
 _REPLAYED_TURNS = 6
+_REPLAYED_LINES = 8  # of a question, which may hold a whole file that was piped in
 
 
 def converse(talk: Talk, model: str, service: ServiceOptions) -> None:
@@ -87,8 +88,10 @@ def _command(talk: Talk, name: str) -> None:
         note("The last question and its answer are gone.")
     elif name == "/undo":
         note("There is nothing to take back.")
-    else:
+    elif name in ("/help", "/?"):
         note(HELP)
+    else:
+        note(f"There is no command {name}.\n{HELP}")
 
 
 def _replay(chat: SavedChat, console: Console) -> None:
@@ -97,7 +100,10 @@ def _replay(chat: SavedChat, console: Console) -> None:
         note(f"({len(turns) - _REPLAYED_TURNS} earlier messages)")
     for turn in turns[-_REPLAYED_TURNS:]:
         if turn.role == "user":
-            console.print(Text.assemble(("\n> ", "bold yellow"), printable(turn.content)))
+            lines = printable(turn.content).split("\n")
+            if (hidden := len(lines) - _REPLAYED_LINES) > 1:
+                lines[:hidden] = [f"({hidden:,} earlier lines)"]
+            console.print(Text.assemble(("\n> ", "bold yellow"), "\n  ".join(lines)))
         else:
             with closing(Renderer(console)) as renderer:
                 renderer.write(printable(turn.content))

@@ -5,6 +5,7 @@ import fcntl
 import os
 import shlex
 import socket
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -26,7 +27,8 @@ from pyrite.shared.status import Status
 def start(home: Home, flags: Flags) -> Status:
     """A ready service: the running one if it agrees with `flags`, or else a new one."""
     flags = service.canonical_flags(flags)
-    status = _status(home)
+    with Spinner("Waiting for the service"):
+        status = _status(home)
     if status is None or status.state != "ready":
         with _turn(home):
             if (status := _settled(home)) is None:
@@ -46,6 +48,9 @@ def switch(home: Home, flags: Flags) -> Status:
         service.stop(home)
         try:
             return _launch(home, wanted)
+        except KeyboardInterrupt:
+            print("The service is stopped. `pyrite-client start` starts it.", file=sys.stderr)
+            raise
         except PyriteError as error:
             if old is None:
                 raise

@@ -1,13 +1,14 @@
 """Reads what is piped to `chat`."""
 
 import os
+import re
 import select
 import sys
 from contextlib import suppress
 from glob import iglob
 
 from pyrite.shared.errors import PyriteError
-from pyrite.shared.spinner import Spinner
+from pyrite.shared.spinner import Spinner, watched
 
 MAX_BYTES = 16 << 20  # about four million tokens
 # Only Linux can tell for sure that an open pipe is not part of a pipeline.
@@ -31,19 +32,20 @@ def read_piped(required: bool) -> str:
             if required:
                 raise PyriteError(f"Cannot read standard input: {error.strerror}.") from error
             return ""  # nohup leaves it open for writing only
+    if not data and not required and watched():  # as after `git diff` with nothing changed
+        print("Standard input is empty, so only the prompt is sent.", file=sys.stderr)
     return decode(data)
 
 
 def decode(data: bytes) -> str:
     if len(data) > MAX_BYTES:
         raise PyriteError(f"The input is over {MAX_BYTES >> 20} MiB. Send a part of it.")
-    try:
-        text = data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        text = "\0"
-    if "\0" in text:
+    text = data.decode("utf-8-sig", "surrogateescape")
+    if bad := re.search("[\0\udc80-\udcff]", text):
+        line = text.count("\n", 0, bad.start()) + 1
         raise PyriteError(
-            "The input is binary, or text that is not UTF-8. Convert it first, with iconv for one."
+            f"The input is binary, or text that is not UTF-8, at line {line:,}. "
+            "Convert it first, as with `iconv -f latin1 -t utf-8`."
         )
     return text.replace("\r\n", "\n").replace("\r", "\n").strip("\n")
 

@@ -1,5 +1,6 @@
-"""The service's status in words."""
+"""The service's status, and an answer's figures, in words."""
 
+from pyrite.shared.events import Done, Progress
 from pyrite.shared.sizes import format_size
 from pyrite.shared.status import Budget, Status
 
@@ -17,7 +18,8 @@ def describe(status: Status) -> str:
     rows = {
         "State": f"{status.state}, up {duration(status.uptime_seconds)}",
         "Fault": status.fault,
-        "Model": f"{status.model} ({status.model_type}), context {status.context:,}",
+        "Model": f"{status.model} ({status.model_type})",
+        "Context": f"{status.context:,} tokens",
         "HTTP": status.url,
         "Memory": f"{format_size(status.budget.total)}: {spent}",
         "Pool": f"{pool.resident:,} of {pool.slots:,} slots full, {hits}"
@@ -28,6 +30,21 @@ def describe(status: Status) -> str:
         "Requests": str(len(status.requests)),
     }
     return "\n".join(f"{name:<10} {value}" for name, value in rows.items() if value)
+
+
+def reading(progress: Progress) -> str:
+    if progress.waiting:
+        return "Waiting behind other requests, which `pyrite-client top` shows"
+    share = progress.done / max(1, progress.total)
+    return f"Reading {progress.total:,} tokens {'━' * int(20 * share):·<20} {share:.0%}"
+
+
+def speed(done: Done) -> str:
+    parts = [f"{done.completion_tokens:,} tokens"]
+    if done.completion_tokens > 1 and done.decode_seconds > 0:
+        parts.append(f"{(done.completion_tokens - 1) / done.decode_seconds:.1f} tok/s")
+    prompt = f"prompt {done.prompt_tokens:,} tokens ({done.cached_tokens:,} cached)"
+    return " · ".join([*parts, f"{prompt} in {done.prefill_seconds:.1f}s"])
 
 
 def shares(budget: Budget) -> dict[str, int]:

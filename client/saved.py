@@ -88,6 +88,14 @@ def newest_first(home: Home) -> list[tuple[float, Path]]:
     return sorted(found, reverse=True)
 
 
+def title(home: Home, id: str) -> str:
+    try:
+        first = next(iter(SavedChat.load(home, id).questions), "")
+    except PyriteError:
+        return "(cannot be read)"
+    return first.rpartition("\n\n")[2]  # what was typed says more than the piped text before it
+
+
 def find(home: Home, id: str) -> Path:
     if id == "last":
         for _, path in newest_first(home):

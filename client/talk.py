@@ -1,6 +1,6 @@
 """One question and its answer, as the one-shot command and the conversation both need them."""
 
-import sys
+import os
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
@@ -8,12 +8,13 @@ from dataclasses import dataclass
 import click
 
 from pyrite.client.api import Client, Options
+from pyrite.client.report import reading, speed
 from pyrite.client.saved import SavedChat
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.events import Delta, Done, Progress
 from pyrite.shared.printable import printable
 from pyrite.shared.requests import Chat, Turn
-from pyrite.shared.spinner import Spinner
+from pyrite.shared.spinner import Spinner, watched
 
 
 @dataclass
@@ -28,15 +29,18 @@ class Talk:
         turns = [*self.chat.turns, Turn("user", question)]
         text: list[str] = []
         reasoning: list[str] = []
+        unseen = os.path.isfile("/dev/fd/1")  # what goes to a pipe may still reach the terminal
         events = self.client.events(Chat(turns), **self.options)
         try:
-            with closing(events), Spinner("Reading the prompt") as spinner:
+            with closing(events), Spinner("Waiting for the model") as spinner:
                 for event in events:
                     if isinstance(event, Progress):
-                        spinner.text = _progress(event)
+                        spinner.text = reading(event)
                     elif isinstance(event, Delta) and event.text:
-                        spinner.close()
                         text.append(event.text)
+                        spinner.text = f"Writing: {len(text):,} tokens"
+                        if not unseen:
+                            spinner.close()
                         show(printable(event.text))
                     elif isinstance(event, Delta) and event.reasoning:
                         reasoning.append(event.reasoning)
@@ -54,22 +58,12 @@ class Talk:
         except PyriteError as error:  # the answer matters more than its copy
             note(str(error))
 
-    def summary(self, done: Done) -> str:
-        parts = [f"{done.completion_tokens:,} tokens"]
-        if done.completion_tokens > 1 and done.decode_seconds > 0:
-            parts.append(f"{(done.completion_tokens - 1) / done.decode_seconds:.1f} tok/s")
-        parts.append(
-            f"prompt {done.prompt_tokens:,} tokens ({done.cached_tokens:,} cached) "
-            f"in {done.prefill_seconds:.1f}s"
-        )
-        return " · ".join(parts)
-
     def report(self, done: Done) -> None:
         if done.finish_reason == "length":
             at_limit = done.completion_tokens == self.options.get("max_tokens")
             note(f"The answer was cut short by {'--max-tokens' if at_limit else 'a full context'}.")
-        if sys.stderr.isatty():
-            note(self.summary(done))
+        if watched():
+            note(speed(done))
 
 
 def answer_once(talk: Talk, question: str) -> None:
@@ -99,9 +93,3 @@ def answer_once(talk: Talk, question: str) -> None:
 
 def note(text: str) -> None:
     click.secho(printable(text), dim=True, err=True)
-
-
-def _progress(event: Progress) -> str:
-    share = event.done / max(1, event.total)
-    bar = "━" * int(20 * share)
-    return f"Reading {event.total:,} tokens {bar:·<20} {share:.0%}"

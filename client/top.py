@@ -24,6 +24,7 @@ from pyrite.shared.errors import PyriteError
 from pyrite.shared.home import Home
 from pyrite.shared.printable import printable
 from pyrite.shared.sizes import format_size
+from pyrite.shared.spinner import Spinner
 from pyrite.shared.status import Budget, Status
 
 _INTERVAL_SECONDS = 0.5
@@ -198,7 +199,8 @@ def _requests(status: Status) -> RenderableType:
 
 def _one_frame(home: Home, console: Console) -> RenderableType:
     then = get_status(home)
-    time.sleep(2)
+    with Spinner("Measuring"):
+        time.sleep(2)
     return frame(then, get_status(home, heat=True), console)
 
 

@@ -6,7 +6,7 @@ import re
 import shutil
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from glob import escape
 from pathlib import Path
@@ -15,6 +15,7 @@ from typing import Any
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.families import check_supported
 from pyrite.shared.sizes import format_size
+from pyrite.shared.spinner import Spinner
 
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
@@ -32,8 +33,10 @@ def canonical_name(name: str) -> str:
     if os.path.isfile(path):
         raise PyriteError(f"{name} is a file. Name a folder with {CONFIG} and safetensors weights.")
     if not _HUB_ID.fullmatch(name):
+        near = [id for id in downloaded_models() if name and name.lower() in id.lower()]
         raise PyriteError(
-            f"There is no folder {name!r}. Name a model's folder or a Hugging Face id (owner/name)."
+            f"There is no folder {name!r}. Name a model's folder or a Hugging Face id, "
+            f"as in {near[0] if near else 'owner/name'}."
         )
     return name
 
@@ -64,18 +67,34 @@ def find_model(name: str) -> Path | None:
     return folder if folder and _is_whole(folder) else None
 
 
+def downloaded_models() -> list[str]:
+    """The ids of the models in Hugging Face's cache that Pyrite can run."""
+    ids = []
+    for repo in sorted(_cache().glob("models--*--*")):
+        id = repo.name.removeprefix("models--").replace("--", "/")
+        with suppress(PyriteError):
+            if (folder := _snapshot(id)) and _is_whole(folder):
+                check_supported(_read_json(folder / CONFIG), None)
+                ids.append(id)
+    return ids
+
+
 def _folder(name: str) -> Path:
     if not os.path.isfile(os.path.join(name, CONFIG)):
         raise PyriteError(f"{name} has no {CONFIG}. Name the folder of a checkpoint or a pack.")
     return Path(name)
 
 
-def _snapshot(name: str) -> Path | None:
-    """Reads Hugging Face's cache layout directly, since its library would stay in the daemon."""
+def _cache() -> Path:
+    """Hugging Face's cache. It is read directly, since the library would stay in the daemon."""
     env = os.environ.get
     home = env("HF_HOME") or os.path.join(env("XDG_CACHE_HOME") or "~/.cache", "huggingface")
     cache = env("HF_HUB_CACHE") or env("HUGGINGFACE_HUB_CACHE") or os.path.join(home, "hub")
-    repo = Path(os.path.expandvars(cache)).expanduser() / f"models--{name.replace('/', '--')}"
+    return Path(os.path.expandvars(cache)).expanduser()
+
+
+def _snapshot(name: str) -> Path | None:
+    repo = _cache() / f"models--{name.replace('/', '--')}"
     try:
         return repo.resolve() / "snapshots" / (repo / "refs" / "main").read_text().strip()
     except OSError:
@@ -107,43 +126,47 @@ def _read_json(path: Path) -> dict[str, Any]:
 
 
 def _download_config(name: str) -> Path:
-    import huggingface_hub as hub
-    from huggingface_hub.utils import disable_progress_bars
-
-    with _explained(name), disable_progress_bars():
+    with _asking(name) as hub:
         return Path(hub.hf_hub_download(name, CONFIG)).parent
 
 
 def _download(name: str) -> Path:
-    import huggingface_hub as hub
-    from huggingface_hub.utils import disable_progress_bars
-
     folder = _download_config(name)
     commit = folder.name  # every file must come from the same one
-    download = partial(hub.snapshot_download, name, revision=commit)
-    with _explained(name), disable_progress_bars():
+    with _asking(name) as hub:
+        download = partial(hub.snapshot_download, name, revision=commit)
         files = hub.list_repo_files(name, revision=commit)
         if INDEX in files:
             download(allow_patterns=[INDEX])
-    weight_map = _weight_map(folder)
-    check_supported(_read_json(folder / CONFIG), list(weight_map) or None)
-    shards = _shards(weight_map)
-    for file in (*shards, *_TOKENIZER):
-        if file not in files:
-            raise PyriteError(f"{name} has no {file}. Choose a copy of the model that has it.")
-    with _explained(name), disable_progress_bars():
+        weight_map = _weight_map(folder)
+        check_supported(_read_json(folder / CONFIG), list(weight_map) or None)
+        shards = _shards(weight_map)
+        for file in (*shards, *_TOKENIZER):
+            if file not in files:
+                raise PyriteError(f"{name} has no {file}. Choose a copy of the model that has it.")
         planned = download(allow_patterns=list(map(escape, shards)), dry_run=True)
-        assert isinstance(planned, list)
         needed = sum(file.file_size for file in planned if file.will_download)
         _check_disk(name, folder, needed)
-        print(f"Downloading {name} ({format_size(needed)})", file=sys.stderr, flush=True)
         download(allow_patterns=_TEXT_FILES)
+    print(f"Downloading {name} ({format_size(needed)})", file=sys.stderr, flush=True)
     # The weights come last, so that a snapshot with all of them is whole. They come on this
     # thread, since Ctrl-C would have to wait for the library's own threads to finish their files.
     with _explained(name):
-        for shard in shards:
-            hub.hf_hub_download(name, shard, revision=commit)
+        for number, shard in enumerate(shards, 1):
+            bar = _bar(f"File {number} of {len(shards)}")
+            hub.hf_hub_download(name, shard, revision=commit, tqdm_class=bar)
     return folder
+
+
+def _bar(label: str) -> type:
+    """The library's own label is so long that it leaves no room for the bar in 80 columns."""
+    from huggingface_hub.utils import tqdm
+
+    class Bar(tqdm):
+        def __init__(self, **options: Any) -> None:
+            super().__init__(**options | {"desc": label, "leave": False})
+
+    return Bar
 
 
 def _check_disk(name: str, folder: Path, needed: int) -> None:
@@ -153,6 +176,17 @@ def _check_disk(name: str, folder: Path, needed: int) -> None:
             f"{name} needs {format_size(needed + _SPARE_BYTES)} of disk and {folder.parents[2]} "
             f"has {format_size(free)} free. Make room, or set HF_HOME to a folder on another disk."
         )
+
+
+@contextmanager
+def _asking(name: str) -> Iterator[Any]:
+    """Hugging Face's library, for requests that are too small to have a bar each."""
+    with Spinner(f"Looking up {name}"), _explained(name):
+        import huggingface_hub
+        from huggingface_hub.utils import disable_progress_bars
+
+        with disable_progress_bars():
+            yield huggingface_hub
 
 
 @contextmanager

@@ -116,8 +116,8 @@ def _call(*command: str, check: bool = True) -> str:
         cause = str(error)
     if check:
         raise PyriteError(
-            f"`{' '.join(command)}` failed: {cause}. Run this in a login session, "
-            "or do without the service manager: `pyrite-daemon uninstall`.",
+            f"`{' '.join(command)}` failed: {cause}. Run this in a login session, or do without "
+            "the service manager: `pyrite-daemon uninstall`, then `pyrite-client start`.",
             "unavailable",
         )
     return ""

@@ -15,13 +15,14 @@ from pyrite.shared.errors import PyriteError
 from pyrite.shared.families import check_supported
 from pyrite.shared.files import write_private
 from pyrite.shared.home import Home
-from pyrite.shared.hub import canonical_name, fetch_config, fetch_model
+from pyrite.shared.hub import canonical_name, downloaded_models, fetch_config, fetch_model
 from pyrite.shared.lock import daemon_pid
 from pyrite.shared.managers import manager_for
 from pyrite.shared.settings import KEYS, Flags, check_flags, load_settings
 from pyrite.shared.spinner import Spinner
 
-START_SECONDS = 600  # the first start compiles kernels, on what may be a slow and busy machine
+START_SECONDS = 600  # a large trunk, on what may be a slow disk and a busy machine
+_SMALL_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 _CACHE_VARIABLES = ("HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "XDG_CACHE_HOME")
 
 
@@ -37,7 +38,10 @@ def prepare(home: Home, flags: Flags) -> str:
     """Check the settings and download the model, here where the user can watch. Names the model."""
     model = load_settings(home, **flags).model
     if not model:
-        raise PyriteError("No model is chosen yet. Add --model with a Hugging Face id or a folder.")
+        raise PyriteError(
+            "No model is chosen yet. Add --model with a folder or a Hugging Face id, "
+            f"such as {next(iter(downloaded_models()), _SMALL_MODEL)}."
+        )
     fetch_model(model)
     check_supported(fetch_config(model), None)
     return canonical_name(model)
@@ -72,9 +76,9 @@ def launch(home: Home, flags: Flags, ready: Callable[[], bool]) -> None:
 
 def stop(home: Home) -> bool:
     """Return once every process of the service is gone. False if there was none."""
-    pid = _verified_pid(home)
-    family = processes.family(pid) if pid else []
     with Spinner("Stopping the service"):
+        pid = _verified_pid(home)
+        family = processes.family(pid) if pid else []
         if (manager := manager_for(home)).path.exists():
             manager.stop()
         processes.end(family)
@@ -195,7 +199,7 @@ def _failure(output: Path, start: int) -> PyriteError:
 
 
 def _starting(model: str) -> Spinner:
-    return Spinner(f"Starting {os.path.basename(model)}", later="the first start compiles kernels")
+    return Spinner(f"Starting {os.path.basename(model)}")
 
 
 def _changed(path: Path) -> int | None:

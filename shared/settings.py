@@ -105,7 +105,8 @@ def _from_file(home: Home) -> Flags:
         raise PyriteError(f"Cannot read {path}: {error.strerror}.") from error
     except (ValueError, RecursionError) as error:
         raise PyriteError(
-            f'{path} is not TOML: {error}. Write each line like this: memory = "5GB"'
+            f"{path} is not TOML: {error}. Write each line with straight quotes and ordinary "
+            'spaces, which pasted text may lack, like this: memory = "5GB"'
         ) from error
     if str(version := table.pop("version", VERSION)) != str(VERSION):
         raise PyriteError(
@@ -121,7 +122,7 @@ def _from_environment() -> Flags:
     values = {}
     for key in KEYS:
         variable = f"PYRITE_{key.upper()}"
-        if text := os.environ.get(variable):
+        if text := os.environ.get(variable, "").strip():  # a CRLF .env file leaves a CR on each
             is_list = _WANTED.get(key) == _NAMES
             value = text.replace(",", " ").split() if is_list else text
             values[key] = _check(key, value, variable)

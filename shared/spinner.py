@@ -9,20 +9,23 @@ import time
 from pyrite.shared.printable import one_line
 
 _QUIET_SECONDS = 0.4  # a wait shorter than this shows nothing
-_LONG_SECONDS = 6
+
+
+def watched() -> bool:
+    """Whether standard error is a terminal. It is None where the shell has closed it."""
+    return sys.stderr is not None and sys.stderr.isatty()
 
 
 class Spinner:
     """Shows `text`, which may be changed, from entry until `close`. Silent without a terminal."""
 
-    def __init__(self, text: str, later: str = "") -> None:
+    def __init__(self, text: str) -> None:
         self.text = text
-        self._later = later
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._spin, daemon=True)
 
     def __enter__(self) -> "Spinner":
-        if sys.stderr.isatty() and os.environ.get("TERM") != "dumb":
+        if watched() and os.environ.get("TERM") != "dumb":
             self._thread.start()
         return self
 
@@ -40,9 +43,8 @@ class Spinner:
             return
         for frame in itertools.cycle("⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"):
             seconds = time.monotonic() - began
-            note = f"; {self._later}" if self._later and seconds > _LONG_SECONDS else ""
             width = os.get_terminal_size(sys.stderr.fileno()).columns or 80
-            line = one_line(f"{frame} {self.text} ({seconds:.0f}s{note})", width - 1)
+            line = one_line(f"{frame} {self.text} ({seconds:.0f}s)", width - 1)
             print(f"\r\x1b[2m{line}\x1b[0m\x1b[K", end="", file=sys.stderr, flush=True)
             if self._closed.wait(0.1):
                 break

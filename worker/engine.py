@@ -88,7 +88,8 @@ class Engine:
                 sequence = self._sequences[id]
                 total = sequence.prompt_tokens
                 done = total if len(sequence.tokens) > total else sequence.done
-                self._emit(id, progress or events.Progress(done, total))
+                done = progress.done if progress else done
+                self._emit(id, events.Progress(done, total, waiting=True))
 
     def _report(self) -> None:
         scheduler = self._scheduler

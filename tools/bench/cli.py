@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from pyrite.shared.command import Size
+from pyrite.shared.command import ModelName, Size
 from pyrite.shared.errors import PyriteError
 
 _TOKENS = 1 << 20
@@ -35,7 +35,7 @@ def _clean_up_on_signals() -> None:
 
 
 @_command
-@click.argument("model")
+@click.argument("model", type=ModelName())
 @click.option("--memory", type=Size(), help="The budget, such as 5GB or 2560MiB.")
 @_text
 @click.option("--prefill", type=click.IntRange(1, _TOKENS), default=512, help="Tokens of prompt.")
@@ -132,7 +132,7 @@ def compare(
 
 
 @_command
-@click.argument("model")
+@click.argument("model", type=ModelName())
 @click.argument("patterns", metavar="[CASE]...", nargs=-1)
 @click.option("--memory", type=Size(), help="The service's budget.  [default: a third of RAM]")
 def timings(model: str, patterns: tuple[str, ...], memory: int | None) -> None:
@@ -154,7 +154,7 @@ def timings(model: str, patterns: tuple[str, ...], memory: int | None) -> None:
 
 
 @_command
-@click.argument("model")
+@click.argument("model", type=ModelName())
 @click.argument("others", metavar="[OTHER]...", nargs=-1)
 @_text
 @click.option("--passages", type=click.IntRange(1, 32), default=4, help="Each is 512 tokens.")
@@ -178,7 +178,7 @@ def quality(
 
 
 @_command
-@click.argument("model")
+@click.argument("model", type=ModelName())
 @click.option("--memory", type=Size(), default="1500MB", help="The budget, and the cap.")
 @click.option("--minutes", type=click.FloatRange(0.1), default=30)
 @click.option("--clients", type=click.IntRange(1, 32), default=16)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from pyrite.shared.command import Size
+from pyrite.shared.command import ModelName, Size
 from pyrite.shared.sizes import format_size
 
 if TYPE_CHECKING:
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 @click.command()
-@click.argument("model", required=False)
+@click.argument("model", type=ModelName(), required=False)
 @click.option("--memory", type=Size(), help="Estimate for this budget.  [default: a third of RAM]")
 @click.option(
     "--backend",

@@ -6,12 +6,13 @@ from typing import Any
 
 import click
 
+from pyrite.shared.command import ModelName
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.sizes import format_size
 
 
 @click.command()
-@click.argument("model")
+@click.argument("model", type=ModelName())
 @click.argument("out", type=click.Path(path_type=Path))
 @click.option("--lossless", is_flag=True, help="Compress BF16 to about 70%, with the same answers.")
 @click.option(

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from pyrite.shared.command import Size
+from pyrite.shared.command import ModelName, Size
 from pyrite.shared.errors import PyriteError
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
@@ -16,7 +16,7 @@ _PLOTS = (".png", ".svg", ".pdf")
 
 
 @click.command(context_settings={"show_default": True})
-@click.argument("model", required=False)
+@click.argument("model", type=ModelName(), required=False)
 @click.option(
     "--memory",
     "budgets",

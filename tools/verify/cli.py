@@ -5,12 +5,12 @@ from pathlib import Path
 
 import click
 
-from pyrite.shared.command import Size
+from pyrite.shared.command import ModelName, Size
 from pyrite.shared.errors import PyriteError
 
 
 @click.command()
-@click.argument("model")
+@click.argument("model", type=ModelName())
 @click.option(
     "--tokens",
     type=click.IntRange(16, 2048),  # transformers builds every attention score at once

@@ -33,7 +33,7 @@ class TooLong(PyriteError):
         self.cause = f"The prompt is too long: {count} tokens"
         super().__init__(
             f"{self.cause}, and the context holds {limit:,} with the answer. "
-            "Shorten it, or start the service with a larger --context.",
+            "Shorten it, or run `pyrite-client switch` with a larger --context.",
             "context_length",
         )
 
