@@ -1,12 +1,12 @@
 """The one way to make a request: a socket of its own, which cancels the request when it closes."""
 
 import itertools
+import struct
 import time
 from collections.abc import AsyncGenerator, Generator
 from contextlib import closing
 
 import zmq
-from zmq.utils.monitor import recv_monitor_message
 
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.events import Done, Event, Failure, Tokens
@@ -122,7 +122,8 @@ class _Exchange:
 
     def _watch(self) -> None:
         while not self._lost and self._monitor.poll(0):
-            event = recv_monitor_message(self._monitor)["event"]
+            # pyzmq's own parser imports asyncio, which would add a quarter to `status`.
+            (event,) = struct.unpack_from("=H", self._monitor.recv_multipart()[0])
             if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
                 self._deadline = self._deadline if self._quick else None
             elif event == zmq.EVENT_DISCONNECTED:
