@@ -51,6 +51,7 @@ def build_app(service: Service, settings: Settings) -> Starlette:
     ] + [
         Route("/v1/messages/count_tokens", api.count_tokens, methods=["POST"]),
         Route("/v1/models", api.models),
+        Route("/v1/models/", api.models),
         Route("/v1/models/{name:path}", api.model),
         Route("/health", api.health),
         Route("/metrics", api.scrape),
@@ -129,10 +130,8 @@ async def _read(request: Request, kind: type[B]) -> B:
 async def _refuse(request: Request, error: Exception) -> Response:
     path = request.scope["path"]
     if isinstance(error, HTTPException) and error.status_code == 404:
-        error.detail = (
-            f"Pyrite has no route {path!r:.100}. "
-            "The base URL ends in /v1 for OpenAI's clients, and in the port for Anthropic's."
-        )
+        served = ", ".join(PROTOCOLS)
+        error.detail = f"Pyrite has no route {path!r:.100}. Check the base URL. It has {served}."
     elif isinstance(error, HTTPException) and error.status_code == 405:
         methods = (error.headers or {})["Allow"]
         error.detail = f"This route does not take {request.method}. Use {methods}."

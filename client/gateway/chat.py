@@ -24,14 +24,14 @@ from pyrite.shared.requests import Chat, Generate, Tool, ToolCall, Turn
 
 class Function(Struct):
     name: str
-    description: str | None = None
-    parameters: Json | None = None
-    arguments: str | Json | None = None  # an object, in a history that began on Ollama
+    description: str = ""
+    parameters: Json = {}
+    arguments: str | Json = ""  # an object, in a history that began on Ollama
 
 
 class Call(Struct):
     function: Function
-    id: str | None = None
+    id: str = ""
 
     def call(self) -> ToolCall:
         return tool_call(self.id, self.function.name, self.function.arguments)
@@ -40,31 +40,31 @@ class Call(Struct):
 class ToolSpec(Struct):
     """A tool on offer, or the one that `tool_choice` names."""
 
-    type: str | None = None
+    type: str = "function"
     function: Function | None = None
 
     def tool(self) -> Tool:
         if (function := self.function) is None:
             fix = 'Write it as {"type": "function", "function": {"name": ...}}.'
             raise unsupported("a tool with no `function` on this route", fix)
-        return Tool(function.name, function.description or "", function.parameters or {})
+        return Tool(function.name, function.description, function.parameters)
 
 
 class Message(Struct):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Content = None
-    reasoning_content: str | None = None
-    reasoning: str | None = None
-    tool_calls: list[Call] | None = None
-    tool_call_id: str | None = None
+    content: Content = ""
+    reasoning_content: str = ""
+    reasoning: str = ""
+    tool_calls: list[Call] = []
+    tool_call_id: str = ""
 
     def turn(self) -> Turn:
         return Turn(
             "system" if self.role == "developer" else self.role,
             text_of(self.content, from_tool=self.role == "tool"),
-            self.reasoning_content or self.reasoning or "",
-            [call.call() for call in self.tool_calls or []],
-            self.tool_call_id or "",
+            self.reasoning_content or self.reasoning,
+            [call.call() for call in self.tool_calls],
+            self.tool_call_id,
         )
 
 
@@ -83,7 +83,7 @@ class ChatBody(ChoiceBody, kw_only=True):
     def request(self) -> Generate:
         chat = Chat(
             [message.turn() for message in self.messages],
-            [spec.tool() for spec in self.tools if spec.type in (None, "function", "custom")],
+            [spec.tool() for spec in self.tools if spec.type in ("function", "custom")],
             *self._choice(),
             self.parallel_tool_calls,
             self._reasoning(),

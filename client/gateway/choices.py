@@ -13,7 +13,7 @@ from pyrite.shared.events import Candidate, Delta, Done
 
 
 class StreamOptions(Struct):
-    include_usage: bool | None = None
+    include_usage: bool = False
 
 
 class NamedSchema(Struct):

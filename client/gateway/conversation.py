@@ -33,23 +33,23 @@ class Format(Struct):
 
 class Part(Struct):
     type: str = "text"
-    text: str | None = None
-    refusal: str | None = None
+    text: str = ""
+    refusal: str = ""
     tool_name: str = ""
 
 
-Content = str | list[Part] | None
+Content = str | list[Part]
 
 
 def text_of(content: Content, from_tool: bool = False) -> str:
-    if content is None or isinstance(content, str):
-        return content or ""
+    if isinstance(content, str):
+        return content
     return "\n".join(_part_text(part, from_tool) for part in content)
 
 
 def _part_text(part: Part, from_tool: bool) -> str:
     if part.type in TEXT_TYPES:
-        return part.text or part.refusal or ""
+        return part.text or part.refusal
     if part.type == "tool_reference":  # what an agent's own tool search finds
         return f"[The tool {part.tool_name} is available.]"
     if from_tool:
@@ -59,10 +59,10 @@ def _part_text(part: Part, from_tool: bool) -> str:
     raise unsupported(f"{part.type!r:.40} content", "Send only text.")
 
 
-def tool_call(id: str | None, name: str, arguments: str | Json | None) -> ToolCall:
-    if not isinstance(arguments, str | None):
+def tool_call(id: str, name: str, arguments: str | Json) -> ToolCall:
+    if not isinstance(arguments, str):
         arguments = msgspec.json.encode(arguments).decode()
-    return ToolCall(id or "", name, arguments or "{}")
+    return ToolCall(id, name, arguments or "{}")
 
 
 def answer_schema(kind: str, schema: Json | None) -> Json | None:

@@ -26,6 +26,8 @@ _HALF_PAIR = re.compile(
     rb"(?:ud[89ab]\w\w(?!\\ud[c-f])|(?<!\\ud[89ab]\w\w\\)ud[c-f]\w\w)",
     re.IGNORECASE,
 )
+# These hold a schema or a call's arguments, in which a null means something.
+_VERBATIM = {"arguments", "input", "input_schema", "json_schema", "parameters", "schema"}
 
 Json = dict[str, Any]
 T = TypeVar("T")
@@ -70,10 +72,22 @@ def parse_object(data: bytes) -> Json:
 
 
 def convert(fields: Json, kind: type[T], where: str = "") -> T:
-    """A null counts as absent, as it does in each protocol. `where` locates `fields`."""
-    given = {name: value for name, value in fields.items() if value is not None}
+    """`where` locates `fields` in the request, for the message of an error."""
     try:
-        return msgspec.convert(given, kind, str_keys=True)
+        return msgspec.convert(_without_nulls(fields), kind, str_keys=True)
     except msgspec.ValidationError as error:
         problem = str(error).replace("`$.", f"`{where}." if where else "`")
         raise PyriteError(f"Invalid {where or 'request'}: {problem:.300}. Correct it.") from None
+
+
+def _without_nulls(value: Any) -> Any:
+    """A null counts as absent: many clients send one for each field that they left unset."""
+    if isinstance(value, list):
+        return [_without_nulls(item) for item in value]
+    if isinstance(value, dict):
+        return {
+            name: item if name in _VERBATIM else _without_nulls(item)
+            for name, item in value.items()
+            if item is not None
+        }
+    return value

@@ -34,13 +34,13 @@ STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_
 
 
 class InputBlock(Part):
-    thinking: str | None = None
-    id: str | None = None
-    name: str | None = None
-    input: Json | None = None
-    tool_use_id: str | None = None
-    content: Content = None
-    is_error: bool | None = None
+    thinking: str = ""
+    id: str = ""
+    name: str = ""
+    input: Json = {}
+    tool_use_id: str = ""
+    content: Content = ""
+    is_error: bool = False
     source: Any = None
     tool: Any = None
 
@@ -58,11 +58,11 @@ class Message(Struct):
         for block in self.content:
             if block.type == "tool_result":
                 result = ("Error: " if block.is_error else "") + text_of(block.content, True)
-                results.append(Turn("tool", result, tool_call_id=block.tool_use_id or ""))
+                results.append(Turn("tool", result, tool_call_id=block.tool_use_id))
             elif block.type == "tool_use":
-                turn.tool_calls.append(tool_call(block.id, block.name or "", block.input))
+                turn.tool_calls.append(tool_call(block.id, block.name, block.input))
             elif block.type in ("thinking", "redacted_thinking"):
-                turn.reasoning += block.thinking or ""
+                turn.reasoning += block.thinking
             else:
                 parts.append(_as_part(block))
         turn.content = text_of(parts)
@@ -81,20 +81,20 @@ def _as_part(block: InputBlock) -> Part:
 
 
 class ToolSpec(Struct):
-    type: str | None = None
+    type: str = "custom"
     name: str = ""
-    description: str | None = None
+    description: str = ""
     input_schema: Json | None = None
 
     @property
     def is_vendors(self) -> bool:
         """One that Anthropic defines or runs, such as web search. Only its models know those."""
-        return self.input_schema is None and self.type not in (None, "custom", "function")
+        return self.input_schema is None and self.type not in ("custom", "function")
 
     def tool(self) -> Tool:
         if self.input_schema is None:
             raise unsupported("a tool with no `input_schema`", "Put it beside the tool's `name`.")
-        return Tool(self.name, self.description or "", self.input_schema)
+        return Tool(self.name, self.description, self.input_schema)
 
 
 class ToolChoice(Struct):
@@ -115,7 +115,7 @@ class OutputConfig(Struct):
 
 class MessagesBody(Body, kw_only=True):
     messages: list[Message]
-    system: Content = None
+    system: Content = ""
     stop_sequences: Stops | None = None
     tools: list[ToolSpec] = []
     tool_choice: ToolChoice = field(default_factory=ToolChoice)
@@ -151,7 +151,7 @@ class MessagesBody(Body, kw_only=True):
     def _system(self) -> str:
         system = self.system
         if isinstance(system, list):
-            system = [part for part in system if not (part.text or "").startswith(BILLING_BLOCK)]
+            system = [part for part in system if not part.text.startswith(BILLING_BLOCK)]
         return text_of(system)
 
     def _reasoning(self) -> Level | None:

@@ -40,16 +40,16 @@ class Named(Struct):
 
 
 class ToolSpec(Named):
-    description: str | None = None
-    parameters: Json | None = None
-    format: Json | None = None
+    description: str = ""
+    parameters: Json = {}
+    format: Json = {}
     tools: list[Json] = []
 
     def tool(self) -> Tool:
-        description = self.description or ""
+        description = self.description
         if self.type == "function":
-            return Tool(self.flat_name, description, self.parameters or {})
-        if grammar := (self.format or {}).get("definition"):
+            return Tool(self.flat_name, description, self.parameters)
+        if grammar := self.format.get("definition"):
             description += f"\n`input` must follow this grammar:\n{grammar}"
         return Tool(self.flat_name, description, CUSTOM_PARAMETERS)
 
@@ -57,12 +57,12 @@ class ToolSpec(Named):
 class Item(Named):
     type: str = "message"
     role: Literal["system", "developer", "user", "assistant"] = "user"
-    content: Content = None
-    summary: Content = None
+    content: Content = ""
+    summary: Content = ""
     call_id: str = ""
     arguments: str = ""
     input: str = ""
-    output: Content = None
+    output: Content = ""
 
     def call(self) -> ToolCall:
         arguments = self.arguments if self.type == "function_call" else {"input": self.input}
@@ -70,7 +70,7 @@ class Item(Named):
 
 
 class TextOptions(Struct):
-    format: Format | None = None
+    format: Format = field(default_factory=Format)
 
 
 class Reasoning(Struct):
@@ -106,7 +106,7 @@ class ResponsesBody(Body, kw_only=True):
             self.parallel_tool_calls,
             LEVELS.get(self.reasoning.effort),
         )
-        wanted = self.text.format or Format()
+        wanted = self.text.format
         schema = answer_schema(wanted.type, wanted.schema)
         return self.generate(chat, max_tokens=self.max_output_tokens, json_schema=schema)
 

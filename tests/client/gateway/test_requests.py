@@ -144,6 +144,22 @@ def test_a_history_may_have_null_ids_and_arguments_as_an_object():
     assert translate(MESSAGES, messages=messages).prompt.turns == wanted
 
 
+def test_a_null_is_absent_at_any_depth_but_in_schemas_and_arguments():
+    schema = {"properties": {"path": {"const": None}}}
+    chat = convert(
+        {
+            "messages": [{"role": "assistant", "content": [USE | {"input": {"path": None}}]}],
+            "tools": [{"type": None, "name": "read", "input_schema": schema}],
+            "tool_choice": {"type": "auto", "disable_parallel_tool_use": None},
+        },
+        PROTOCOLS[MESSAGES][0],
+    ).chat()
+    assert chat.tools == [Tool("read", "", schema)]
+    assert chat.turns[0].tool_calls[0].arguments == '{"path":null}'
+    wanted = {"type": "json_schema", "json_schema": {"schema": schema, "strict": None}}
+    assert translate(CHAT, response_format=wanted).json_schema == schema
+
+
 def test_completion_prompts():
     assert translate(COMPLETIONS, prompt=["a"]).prompt == Raw("a")
     assert translate(COMPLETIONS, prompt=[1, 2]).prompt == Raw([1, 2])

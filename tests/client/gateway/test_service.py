@@ -85,7 +85,7 @@ def test_a_history_that_ends_in_a_call_is_counted(clients):
         ("/v1/chat/completions", {"messages": []}, 400, "Send at least one"),
         ("/v1/messages", {"messages": [], "system": "Hi"}, 400, "Send at least one"),
         ("/v1/responses", {"input": "Hi", "tool_choice": "required"}, 400, "Send a function"),
-        ("/chat/completions", {}, 404, "ends in /v1"),
+        ("/chat/completions", {}, 404, "base URL.* /v1/chat/completions"),
         ("/v1/models", {}, 405, "Use .*GET"),
     ],
 )
@@ -176,6 +176,7 @@ def test_models_health_and_metrics(clients, tiny_service):
     [model] = gpt.models.list()
     assert status.model.endswith(f"/{model.id}") and "/" not in model.id
     assert [each.max_input_tokens for each in claude.models.list()] == [status.context]
+    assert httpx2.get(f"{status.url}/v1/models/").json()["object"] == "list"
     assert httpx2.get(f"{status.url}/health").json() == {"status": "ok"}
 
     def scrape():
