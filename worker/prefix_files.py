@@ -42,15 +42,17 @@ class PrefixFiles:
         if len(tokens) < LEAST_TOKENS or not self._limit:
             return
         wanted: list[tuple[Path, int, Iterator[Any]]] = []
+        parent = self._root
         for start in range(0, len(tokens), SPAN):
-            stop = min(start + SPAN, len(tokens))
-            wanted.append((self._path(tokens[:stop], "kv"), stop, _span(cache, start, stop)))
+            stop = start + len(span := tokens[start : start + SPAN])
+            wanted.append((self._name(parent, span, "kv"), stop, _span(cache, start, stop)))
+            parent = _key(parent, span)
         for length in {*cache.snapshots, len(tokens)} if cache.recurrent else ():
             states = (layer.state for layer in cache.recurrent_layers(length))
             wanted.append((self._path(tokens[:length], "state"), length, states))
         try:
             for path, stop, records in sorted(wanted, key=lambda file: file[1]):
-                if not path.exists():
+                if missing := not path.exists():
                     if shutil.disk_usage(self._folder).free < SPARE_DISK:
                         break
                     write_records(path, records, self._backend.dump)
@@ -61,7 +63,8 @@ class PrefixFiles:
                     break
                 chain.append(path)
                 _touch([path])
-                self._trim()
+                if missing:
+                    self._trim()
         except OSError as error:
             log.warning("a KV cache was not saved: %s", error)
         _touch(chain)
