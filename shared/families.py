@@ -122,6 +122,7 @@ def expert_name(path: str, family: Family) -> ExpertName | None:
 
 def check_supported(config: dict[str, Any], tensor_names: Iterable[str] | None) -> None:
     """Refuse what Pyrite cannot run, from facts that are known before the weights are."""
+    _check_sections(config)
     kind, text = config.get("model_type"), text_config(config)
     if not isinstance(kind, str) or not kind.isidentifier():
         raise PyriteError("config.json names no model_type. Use a Hugging Face checkpoint.")
@@ -149,11 +150,19 @@ def check_supported(config: dict[str, Any], tensor_names: Iterable[str] | None) 
             )
 
 
+def _check_sections(config: dict[str, Any]) -> None:
+    for key in ("text_config", "quantization", "quantization_config"):
+        if not isinstance(config.get(key) or {}, dict):
+            raise PyriteError(
+                f"{key} in config.json is not an object. Use the file that the publisher ships."
+            )
+
+
 def _check_quantization(config: dict[str, Any]) -> None:
     method = (text_config(config).get("quantization_config") or {}).get("quant_method")
     if (config.get("quantization") or {}).get("mode") == "nvfp4":
         method = "nvfp4"
-    elif "quantization" in config:
+    elif config.get("quantization"):
         return
     if method not in _QUANT_METHODS:
         raise PyriteError(

@@ -11,6 +11,11 @@ from pyrite.shared.sizes import format_size
 if TYPE_CHECKING:
     from pyrite.tools.doctor.forecast import Forecast
 
+_CAVEAT = (
+    "Decode speeds are estimated from the two bandwidths alone, so a slow processor gives less.\n"
+    "`pyrite-tools bench` measures them."
+)
+
 
 @click.command()
 @click.argument("model", type=ModelName(), required=False)
@@ -72,4 +77,4 @@ def _table(forecasts: list["Forecast"], budget: int) -> str:
         asked = f"{each.tok_s:.3g}" if each.tok_s else "too small"
         rows.append((each.form, *sizes, f"{each.recommended_tok_s:.3g}", asked))
     lines = ["{:<16}{:>8}{:>10}{:>13}{:>9}{:>17}".format(*row) for row in rows]
-    return "\n".join(lines) + "\nSpeeds are estimates of decode from the two bandwidths alone."
+    return "\n".join([*lines, _CAVEAT])

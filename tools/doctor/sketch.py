@@ -31,7 +31,7 @@ def from_config(config: dict[str, Any], folder: Path) -> Index:
     """The model as its config says that it is stored, less the parts that Pyrite does not run."""
     family, text = families.family_of(config), families.text_config(config)
     dtype = _FLOATS.get(text.get("dtype") or text.get("torch_dtype") or "", "BF16")
-    stacked = bool(family.layouts) or "quantization" in config
+    stacked = bool(family.layouts or config.get("quantization"))
     tensors: Tensors = {}
     for name, parameter in tree_flatten(build_model(config).parameters()):
         path, shape = name.removesuffix(".weight"), tuple(parameter.shape)
@@ -67,7 +67,7 @@ def _format(config: dict[str, Any], path: str, is_experts: bool) -> Format:
         if not setting or (path.endswith(".gate") and path not in mlx):
             return DENSE
         kinds = {"mxfp4": MXFP4, "mxfp8": MXFP8}
-        affine = Format("affine", setting["bits"], setting["group_size"])
+        affine = Format("affine", setting.get("bits", 4), setting.get("group_size", 64))
         return kinds.get(setting.get("mode"), affine)
     text = families.text_config(config)
     method = (text.get("quantization_config") or {}).get("quant_method")

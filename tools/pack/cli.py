@@ -39,7 +39,11 @@ def pack(model: str, out: Path, bits: int | None, lossless: bool) -> None:
     source, out, console = fetch_model(model), out.expanduser(), Console(stderr=True)
     columns = *progress.Progress.get_default_columns(), progress.DownloadColumn()
     with progress.Progress(
-        *columns, console=console, transient=True, disable=not console.is_terminal
+        progress.SpinnerColumn(),  # the bar stands still while the quantizer is compiled
+        *columns,
+        console=console,
+        transient=True,
+        disable=not console.is_terminal,
     ) as bar:
         bar.add_task("Packing", total=None)
         (task,) = bar.tasks
@@ -59,7 +63,7 @@ def pack(model: str, out: Path, bits: int | None, lossless: bool) -> None:
             ) from None
     click.echo(
         f"Packed {format_size(task.completed)} of weights into {format_size(size)} "
-        f"({size / task.completed:.1%}). Try it:\n"
-        f"  pyrite-client chat --model {shlex.quote(str(out))}",
+        f"({size / task.completed:.1%}). To use it:\n"
+        f"  pyrite-client switch --model {shlex.quote(str(out))}",
         err=True,
     )

@@ -19,9 +19,10 @@ def to_json(points: list[Point]) -> str:
 
 
 def table(points: list[Point]) -> str:
-    lines = [f"{'Memory':>8} {'Slots':>7}" + "".join(f"{n:>24}" for n in LABELS.values())]
+    lines = [" " * 16 + "".join(f"{name:>20}" for name in LABELS.values())]
+    lines.append(f"{'Memory':>8} {'Slots':>7}" + f"{'Hits':>12}{'tok/s':>8}" * len(LABELS))
     for memory, slots, outcomes in points:
-        cells = (f"{o.hit_rate:>11.1%} {o.tok_s:>6.2f} tok/s" for o in outcomes.values())
+        cells = (f"{o.hit_rate:>12.1%} {o.tok_s:>7.2f}" for o in outcomes.values())
         lines.append(f"{format_size(memory):>8} {slots:>7,}" + "".join(cells))
     return "\n".join(lines)
 

@@ -10,6 +10,7 @@ from pyrite.daemon.backends import choose_backend
 from pyrite.daemon.planner import LEAST_CONTEXT, Planner
 from pyrite.daemon.system import total_memory
 from pyrite.shared.blocks import Blocks
+from pyrite.shared.errors import PyriteError
 from pyrite.shared.index import Index
 from pyrite.shared.plan import Plan
 from pyrite.shared.spinner import Spinner
@@ -47,6 +48,11 @@ def sweep(
     planner = Planner(index, *choose_backend())
     recorded = routing.load(trace, index) if trace else None
     tokens = len(recorded.experts) if recorded else prefill + decode
+    if tokens > planner.longest:
+        raise PyriteError(
+            f"This model takes at most {planner.longest:,} tokens, not {tokens:,}. "
+            "Use a smaller --prefill or --decode."
+        )
     context = _context(planner, tokens)
     # Planned first, so that a budget that is too small is refused before the recording.
     # The planner also refuses more than this machine has, and the rest would go to the pool.

@@ -68,8 +68,18 @@ def test_it_reports_on_the_machine_and_a_model_that_is_only_a_config(tmp_path, m
     assert planner.plan(smallest).memory < 1.02 * planner.minimum()
 
 
-@pytest.mark.parametrize(("kind", "cause"), [("llama", "dense"), ("dbrx", "cannot run")])
-def test_a_model_that_cannot_run_is_refused(tmp_path, kind, cause):
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": kind}))
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"model_type": "llama", "num_experts": 0}, "dense"),
+        ({"model_type": "dbrx"}, "cannot run"),
+        ({"text_config": 3}, "text_config in config.json"),
+        ({"quantization_config": "fp8"}, "quantization_config in config.json"),
+        ({"quantization": None, "quantization_config": {"quant_method": "awq"}}, "awq"),
+    ],
+)
+def test_a_model_that_cannot_run_is_refused(tmp_path, change, cause):
+    config = {"model_type": "olmoe", "num_experts": 8} | change
+    (tmp_path / "config.json").write_text(json.dumps(config))
     result = doctor(tmp_path)
     assert result.exit_code == 1 and cause in result.stderr and not result.stdout

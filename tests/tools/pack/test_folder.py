@@ -62,7 +62,8 @@ def test_the_command_leaves_its_source_alone(source, tmp_path):
 
     before, result = state(), run(source, tmp_path / "new" / "my pack", "--bits", "4")
     assert (result.exit_code, result.stdout) == (0, "")
-    assert "100%" in result.stderr and f"--model '{tmp_path}/new/my pack'" in result.stderr
+    assert "100%" in result.stderr and "switch" in result.stderr
+    assert f"--model '{tmp_path}/new/my pack'" in result.stderr
     assert Index(tmp_path / "new" / "my pack").first_expert["down"].format.bits == 4
     assert state() == before
 

@@ -75,6 +75,7 @@ def test_a_damaged_or_foreign_trace_is_refused(tiny_model, tmp_path):
         ("--memory=1MB", "1MB"),
         ("--save=missing/trace", "Make that folder"),
         ("--plot=missing/plot.png", "Make that folder"),
+        ("--prefill=900000", "a smaller --prefill"),
         ("--plot=plot.txt", ".png"),
     ],
 )
