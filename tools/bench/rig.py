@@ -44,7 +44,7 @@ class Rig:
         self._session, self._home, self._client = session, session.home, Client(session.home)
         self._tokenizer = Tokenizer.from_file(f"{session.flags['model']}/tokenizer.json")
         self._serials = count(1000)
-        self._warmed: int | None = None  # the daemon that `up` has seen to
+        self._warmed: tuple[int | None, int] | None = None  # by `up`: the daemon, and its workers
         self._caches: list[str] = []
         self.size, self.prompt = 0, ""
 
@@ -68,13 +68,12 @@ class Rig:
 
     def up(self, workers: int = 1) -> None:
         """A service that has answered before, on every side, so that it has loaded all its code."""
-        if not daemon_pid(self._home) or len(self._client.status().workers) != workers:
+        if self._warmed != (daemon_pid(self._home), workers):
             self.down()
             self._session.start(workers=workers)
-        if self._warmed != daemon_pid(self._home):
             self._client.chat(self._new_prompt(100), max_tokens=2)
             list(Gateway(self._home).events("/health"))
-            self._warmed = daemon_pid(self._home)
+            self._warmed = daemon_pid(self._home), workers
 
     def just_started(self) -> None:
         if not self._warmed:  # for the kernels
@@ -113,7 +112,6 @@ class Rig:
         return Reading(seconds, psutil.Process(self._client.status().gateway_pid).memory_info().rss)
 
     def kill_worker(self) -> Reading:
-        self._warmed = -1
         return Reading(self._session.kill_worker(), self._last_worker_bytes())
 
     def ask_twice_at_once(self) -> Reading:
