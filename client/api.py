@@ -98,13 +98,13 @@ class Client:
         return connection.get_status(self.home, heat)
 
     def chat(self, conversation: Conversation, **options: Unpack[Options]) -> Reply:
-        return self._reply(_chat(conversation), options)
+        return self._reply(conversation, options)
 
     def stream(
         self, conversation: Conversation, **options: Unpack[Options]
     ) -> Generator[str, None, None]:
         """The text of a chat's answer as it is written. Closing the generator stops the work."""
-        with closing(self.events(_chat(conversation), **options)) as events:
+        with closing(self.events(conversation, **options)) as events:
             yield from (event.text for event in events if isinstance(event, Delta) and event.text)
 
     def complete(self, prompt: str | Sequence[int], **options: Unpack[Options]) -> Reply:
@@ -123,16 +123,17 @@ class Client:
         return answer.tokens
 
     def events(
-        self, prompt: Prompt, **options: Unpack[Options]
+        self, prompt: Conversation | Prompt, **options: Unpack[Options]
     ) -> Generator[connection.Answer, None, None]:
         """Everything that the service sends: `Accepted`, `Progress`, `Delta` and `Done`."""
+        prompt = prompt if isinstance(prompt, Raw | Infill) else _chat(prompt)
         given = _given(options, Options)
         sampling = Sampling(**{k: given.pop(k) for k in Sampling.__struct_fields__ if k in given})
         stop = given.pop("stop", [])
         stop = [stop] if isinstance(stop, str) else list(stop)
         return connection.stream(Generate(prompt, sampling=sampling, stop=stop, **given), self.home)
 
-    def _reply(self, prompt: Prompt, options: Options) -> Reply:
+    def _reply(self, prompt: Conversation | Prompt, options: Options) -> Reply:
         *events, done = self.events(prompt, **options)
         assert isinstance(done, Done)
         deltas = [event for event in events if isinstance(event, Delta)]

@@ -21,8 +21,8 @@ def _chat_ids(ctx: click.Context, param: click.Parameter, typed: str) -> list[Co
     from pyrite.shared.printable import one_line
 
     home = Home.default()
-    ids = ["last", *(path.stem for _, path in newest_first(home))]
-    fitting = [id for id in ids if id.startswith(typed)][:_LATEST]
+    ids = [path.stem for _, path in newest_first(home)]
+    fitting = [id for id in ["last", *ids] if ids and id.startswith(typed)][:_LATEST]
     return [CompletionItem(id, help=one_line(title(home, id), 50)) for id in fitting]
 
 

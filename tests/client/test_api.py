@@ -1,14 +1,16 @@
 import asyncio
-from contextlib import aclosing
+from contextlib import ExitStack, aclosing, closing
 
 import psutil
 import pytest
 
 from pyrite.client import Client, PyriteError, Turn
-from pyrite.client.connection import astream
+from pyrite.client.connection import astream, stream
+from pyrite.client.report import reading
 from pyrite.shared.events import Delta
 from pyrite.shared.requests import Generate, Raw, Sampling
-from support.running import wait_for
+from pyrite.worker.scheduler import MAX_ACTIVE
+from support.running import greedy, wait_for
 
 GREEDY = {"temperature": 0, "max_tokens": 8}
 
@@ -24,6 +26,7 @@ def test_every_form_of_a_conversation_gives_one_answer(client):
     assert reply.text and reply.usage.completion_tokens == 8
     assert client.chat(turns, **GREEDY).text == reply.text
     assert "".join(client.stream([Turn("user", "hi")], **GREEDY)) == reply.text
+    assert "".join(getattr(e, "text", "") for e in client.events("hi", **GREEDY)) == reply.text
     assert client.complete(client.tokenize(turns), **GREEDY).text == reply.text
 
 
@@ -52,6 +55,15 @@ def test_closing_a_stream_cancels_it(client):
     next(pieces)
     assert client.status().requests
     pieces.close()
+    assert wait_for(lambda: not client.status().requests, 10)
+
+
+def test_a_queued_request_is_told_that_it_waits(client):
+    with ExitStack() as stack:
+        for _ in range(MAX_ACTIVE + 1):
+            last = stack.enter_context(closing(stream(greedy([7], None), client.home)))
+            next(last)
+        assert reading(next(last)).startswith("Waiting behind other requests")
     assert wait_for(lambda: not client.status().requests, 10)
 
 

@@ -34,15 +34,17 @@ def test_only_the_answer_goes_to_standard_output(home, monkeypatch):
     done = client(home, *CHAT, "--system=be brief", "why", input=b"\xef\xbb\xbfa\r\nb\r\n")
     assert done.stdout == text.removesuffix("\n") + "\n"
     client(home, *CHAT, "--resume", "last", "and", "then")
+    client(home, *CHAT, "--resume", "say more")
     client(home, *CHAT, "--no-save", "secret")
-    assert asked(home) == ["a\nb\n\nwhy", "and then"]
+    assert asked(home) == ["a\nb\n\nwhy", "and then", "say more"]
 
 
 def test_input_that_cannot_be_answered(home):
     assert refused(client(home, "chat"), "empty")
     assert refused(client(home, "chat", "look", input=b"\x89PNG\0"), "binary")
     assert refused(client(home, "chat", input=os.urandom(100_000).hex().encode()), "too long")
-    assert refused(client(home, "chat", "--resume", "a question"), "no chat")
+    assert refused(client(home, "chat", "--resume", "typo"), "no chat")
+    assert refused(client(home, "chat", "caf\udce9"), "not UTF-8")
 
 
 def test_an_idle_input_is_not_waited_for(home):
@@ -61,6 +63,12 @@ def test_a_slow_pipeline_is_waited_for_and_a_closed_one_is_quiet(home):
     assert wait_for(lambda: not Client(home).status().requests, 10)
 
 
+def test_a_closed_standard_error_costs_no_answer(home):
+    command = ["sh", "-c", '"$0" "$@" 2>&-', CLIENT, *CHAT, "hi"]
+    done = subprocess.run(command, env=environment(home), input=b"", capture_output=True)
+    assert done.returncode == 0 and done.stdout
+
+
 def test_a_one_shot_chat_loads_no_heavy_library(home):
     command = [sys.executable, "-X", "importtime", CLIENT, *CHAT, "hi"]
     done = subprocess.run(
@@ -76,10 +84,10 @@ def allow_ctrl_c():
     signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
-def spawn(home, *arguments):
+def spawn(home, *arguments, program=CLIENT):
     env = environment(home) | {"PROMPT_TOOLKIT_NO_CPR": "1"}
     return pexpect.spawn(
-        CLIENT,
+        program,
         list(arguments),
         preexec_fn=allow_ctrl_c,
         env=env,
@@ -113,6 +121,32 @@ def test_ctrl_c_stops_the_answer_and_keeps_the_chat(home):
         terminal.expect(r"\x1b\[\?2004h")
         assert wait_for(lambda: not Client(home).status().requests, 10)
         assert [turn.role for turn in SavedChat.load(home, "last").turns] == ["user", "assistant"]
+
+
+def test_ctrl_c_ends_a_loop_of_the_shell(home):
+    loop = 'for i in 1 2; do "$0" chat --temperature=0 hi; done; echo went on'
+    with spawn(home, "-c", loop, CLIENT, program="bash") as terminal:
+        wait_for(lambda: Client(home).status().requests, 30)
+        terminal.sendintr()
+        terminal.expect(pexpect.EOF, timeout=10)
+    assert terminal.signalstatus == signal.SIGINT
+
+
+def test_an_empty_pipe_is_mentioned_and_an_answer_to_a_file_shows_progress(home, tmp_path):
+    script = 'true | "$0" chat --temperature=0 hi > "$1"'
+    with spawn(home, "-c", script, CLIENT, str(tmp_path / "answer"), program="sh") as terminal:
+        terminal.expect("Standard input is empty")
+        terminal.expect(r"Writing: \d+ tokens")
+        terminal.sendintr()
+        terminal.expect(pexpect.EOF)
+    assert (tmp_path / "answer").read_text()
+
+
+def test_a_resumed_chat_shows_only_the_end_of_a_piped_file(home):
+    client(home, *CHAT, "why", input=b"top\n" + b"x\n" * 30)
+    with spawn(home, "chat", "--resume") as terminal:
+        terminal.expect(r"\(25 earlier lines\)")
+        terminal.expect("why")
 
 
 def test_top(home):

@@ -9,6 +9,7 @@ import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -59,6 +60,14 @@ def test_a_switch_that_cannot_go_back_gives_both_causes(home, tiny_model, tmp_pa
     shutil.rmtree(old)
     with pytest.raises(PyriteError, match=r"minimum .* did not start again .* no folder"):
         Client(home).switch(model=tiny_model("granite_bf16"), memory="1MB")
+
+
+def test_an_interrupted_switch_says_that_nothing_runs(home, tiny_model, monkeypatch, capsys):
+    monkeypatch.setattr(service, "_wait", Mock(side_effect=KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt):
+        Client(home).switch(model=tiny_model("granite_bf16"), port=0)
+    assert "The service is stopped" in capsys.readouterr().err
+    assert not processes_of(home)
 
 
 def test_a_daemon_that_dies_before_it_logs_is_traced(home, tiny_model, monkeypatch):

@@ -41,6 +41,11 @@ def test_piped_bytes_that_are_not_text(data):
         decode(data)
 
 
+def test_the_first_bad_byte_is_located():
+    with pytest.raises(PyriteError, match="at line 3"):
+        decode("é\n\n".encode() + b"caf\xe9\n\0")
+
+
 def test_endless_input():
     with pytest.raises(PyriteError, match="over 16 MiB"):
         decode(b"y" * (MAX_BYTES + 1))

@@ -6,8 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from pyrite.shared.command import ModelName
 from pyrite.shared.errors import PyriteError
-from pyrite.shared.hub import canonical_name, fetch_config, fetch_model
+from pyrite.shared.hub import canonical_name, downloaded_models, fetch_config, fetch_model
 from support import mock_hub, tiny
 
 # The library reads its environment once, so each download gets a process of its own.
@@ -61,6 +62,18 @@ def test_downloads_only_what_is_needed_and_only_once(hub, tmp_path):
     hub.downloads.clear()
     hub.fetch("org/moe")
     assert hub.downloads == [shard.name]
+
+
+def test_only_whole_models_that_can_run_are_offered(hub, tmp_path, monkeypatch):
+    folder = Path(hub.fetch("org/moe", "org/dense")[0].removesuffix(" True"))
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "cache" / "hub"))
+    typed = ModelName().shell_complete
+    assert [item.value for item in typed(None, None, "")] == ["org/moe"]
+    assert [item.type for item in typed(None, None, "./")] == ["dir"]
+    with pytest.raises(PyriteError, match="as in org/moe"):
+        canonical_name("MoE")
+    min(folder.glob("*.safetensors")).unlink()
+    assert downloaded_models() == []
 
 
 def test_refuses_before_downloading_weights(hub):

@@ -41,7 +41,7 @@ def test_a_damaged_record_of_the_last_start_is_ignored(home):
 
 def test_environment(home, monkeypatch):
     monkeypatch.setenv("PYRITE_ALLOWED_HOSTS", "a.test, b.test")
-    monkeypatch.setenv("PYRITE_API_KEY", "12345")
+    monkeypatch.setenv("PYRITE_API_KEY", "12345\r")
     monkeypatch.setenv("PYRITE_PORT", "0")
     expected = Settings(allowed_hosts=("a.test", "b.test"), api_key="12345", port=0)
     assert load_settings(home) == expected
@@ -61,6 +61,7 @@ def test_a_file_saved_on_windows(home):
         (b'memroy = "5GB"', "'memroy' in .* Did you mean 'memory'"),
         (b"[service]\nworkers = 2", "'service' in .* is not a setting"),
         (b"memory = 5GB", "line 1"),
+        ('memory =\xa0"5GB"'.encode(), "line 1.* ordinary spaces"),
         (b'memory = "lots"', "'memory' in .*'lots' is not a size"),
         (b"memory = -1", "must be a size"),
         (b"workers = 0", "from 1 to 16"),
