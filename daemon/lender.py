@@ -191,10 +191,9 @@ class Lender:
             self._cold.clear()  # the pool is full
 
     def _read(self, number: int, urgent: bool) -> None:
-        layout = self.blocks.pooled[number].layout(self.blocks.alignment)
         done = partial(self._mailbox.post, self._arrived, number)
         memory = self.pool.slot(self.cache.slot_of[number])
-        self._reads[number] = read = Read(layout, memory, done, urgent)
+        self._reads[number] = read = Read(self.blocks.layout(number), memory, done, urgent)
         self._reader.submit(read)
 
     def _arrived(self, number: int, read: Read) -> None:

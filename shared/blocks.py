@@ -1,6 +1,7 @@
 """Blocks: the units in which weights are read, and where their bytes land in memory."""
 
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
 from pyrite.shared import families
@@ -14,6 +15,7 @@ SECTOR = 4096  # direct reads are aligned to this, in the file and in memory
 SEGMENT_BYTES = 256 * MiB
 # Metal's kernels may load 16 bytes at once. CPUs need no more than a tensor's element.
 ALIGNMENT = {"mlx": 16, "cpu": 4}
+KEPT_LAYOUTS = 1024  # of a kilobyte each. Working one out delays a small block's read.
 
 
 class Run(NamedTuple):
@@ -91,6 +93,7 @@ class Blocks:
     def __init__(self, index: Index, plan: Plan) -> None:
         self.alignment = ALIGNMENT[plan.backend]
         self.pooled = expert_blocks(index)
+        self.layout = lru_cache(KEPT_LAYOUTS)(lambda n: self.pooled[n].layout(self.alignment))
         self.experts: dict[int, range] = {}  # each layer's block numbers
         self.pieces: dict[str, range] = {}  # each streamed matrix's, from its first rows on
         self.pinned: list[Block] = []  # each has a segment of its own, numbered from -1 down

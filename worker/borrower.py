@@ -10,7 +10,7 @@ import zmq
 
 from pyrite.shared import pool_messages as messages
 from pyrite.shared import wire
-from pyrite.shared.blocks import Block, Blocks
+from pyrite.shared.blocks import Block, Blocks, Layout
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.mapping import map_segment
 from pyrite.shared.matrix import Matrix
@@ -54,7 +54,7 @@ class Borrower:
         """The matrices that stay in the daemon's memory."""
         matrices: dict[str, Matrix] = {}
         for number, block in enumerate(self._blocks.pinned):
-            matrices |= self._matrices(block, -1 - number, 0)
+            matrices |= self._matrices(block, block.layout(self._blocks.alignment), -1 - number, 0)
         return matrices
 
     def apply(self, need: messages.Need, compute: Callable[[dict[int, Bound]], None]) -> None:
@@ -170,14 +170,16 @@ class Borrower:
             return known[1]
         segment, place = divmod(slot, self._plan.segment_slots)
         start = place * self._plan.slot_bytes
-        matrices = self._matrices(self._blocks.pooled[block], segment, start)
+        matrices = self._matrices(
+            self._blocks.pooled[block], self._blocks.layout(block), segment, start
+        )
         bound = {name: self._backend.bind(matrix) for name, matrix in matrices.items()}
         if self._plan.zero_copy:  # views, which hold no bytes of their own
             self._bound[slot] = block, bound
         return bound
 
-    def _matrices(self, block: Block, number: int, start: int) -> dict[str, Matrix]:
-        segment, places = self._segment(number), block.layout(self._blocks.alignment).places
+    def _matrices(self, block: Block, layout: Layout, number: int, start: int) -> dict[str, Matrix]:
+        segment, places = self._segment(number), layout.places
         matrices = {}
         for name, stored in block.matrices.items():
             arrays = {

@@ -20,6 +20,9 @@ MEMORY = 0.99  # of the measured precision, for each layer
 ROWS = 64  # of a prefill chunk, which are enough to name its experts
 MOST_GUESSES = 96
 
+# Each row's experts, the likeliest first. For so few numbers, lists are faster than arrays.
+Ranked = list[list[int]]
+
 
 class User(Protocol):
     """A step of the model that reads from the pool."""
@@ -50,15 +53,15 @@ class Predictor:
         arrays = list(answer[:2]) if isinstance(answer, tuple) else [answer]
         return [array.reshape(len(residual), -1) for array in arrays]
 
-    def rank(self, answer: Sequence[np.ndarray]) -> np.ndarray:
-        """Each row's experts, the likeliest first."""
+    def rank(self, answer: Sequence[np.ndarray]) -> Ranked:
         if len(answer) == 2:
-            ids, weights = sorted(answer, key=lambda array: array.dtype.kind == "f")
-            return np.take_along_axis(ids, np.argsort(-weights), axis=-1)
+            ids, weights = answer[::-1] if answer[0].dtype.kind == "f" else answer
+            rows = map(zip, weights.tolist(), ids.tolist())
+            return [[expert for _, expert in sorted(row, reverse=True)] for row in rows]
         scores = answer[0]
         if self._bias is not None:
             scores = 0.5 + np.tanh(scores / 2) / 2 + np.array(self._bias.tolist())
-        return np.argsort(-scores)[:, : self._top_k]
+        return np.argsort(-scores)[:, : self._top_k].tolist()
 
 
 class Lookahead:
@@ -66,7 +69,7 @@ class Lookahead:
         self._next: dict[User, User] = {}
         self._last: User | None = None
         # By distance, how often the guess of each rank has been right.
-        self._precision: dict[int, np.ndarray] = {}
+        self._precision: dict[int, list[float]] = {}
 
     def expect(self, users: Sequence[User]) -> None:
         """Set a first idea of the order, which each pass then corrects."""
@@ -89,15 +92,22 @@ class Lookahead:
             guesses += step.guesses
         return guesses[:MOST_GUESSES]
 
-    def confident(self, distance: int, ranked: np.ndarray) -> list[int]:
+    def confident(self, distance: int, ranked: Ranked) -> list[int]:
         """The experts that are likely enough to be worth a read, the likeliest first."""
-        precision = self._precision.setdefault(distance, np.linspace(1, 0.5, ranked.shape[1]))
-        surprise = np.tile(-np.log(1.001 - precision), len(ranked))
-        evidence = np.bincount(ranked.ravel(), surprise)
-        likely = np.flatnonzero(evidence > -np.log(1 - LEAST_CONFIDENCE))
-        return likely[np.argsort(-evidence[likely])].tolist()
+        if distance not in self._precision:
+            self._precision[distance] = np.linspace(1, 0.5, len(ranked[0])).tolist()
+        wrong: dict[int, float] = {}  # the chance that no row chooses the expert
+        for row in ranked:
+            for expert, precision in zip(row, self._precision[distance], strict=True):
+                wrong[expert] = wrong.get(expert, 1) * (1.001 - precision)
+        likely = [expert for expert, chance in wrong.items() if chance < 1 - LEAST_CONFIDENCE]
+        return sorted(likely, key=wrong.__getitem__)
 
-    def score(self, distance: int, ranked: np.ndarray, chosen: np.ndarray) -> None:
+    def score(self, distance: int, ranked: Ranked, chosen: list[list[int]]) -> None:
         """Learn from the experts that the same rows turned out to choose."""
-        right = (ranked[:, :, None] == chosen[:, None, :]).any(-1).mean(0)
-        self._precision[distance] += (1 - MEMORY) * (right - self._precision[distance])
+        step = (1 - MEMORY) / len(ranked)
+        precision = [MEMORY * each for each in self._precision[distance]]
+        for guesses, experts in zip(ranked, chosen, strict=True):
+            for rank, guess in enumerate(guesses):
+                precision[rank] += step * (guess in experts)
+        self._precision[distance] = precision

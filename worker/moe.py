@@ -11,7 +11,7 @@ from pyrite.shared.pool_messages import Need
 from pyrite.worker.backend import Array, Backend
 from pyrite.worker.borrower import Borrower, Bound
 from pyrite.worker.lockstep import lane, together
-from pyrite.worker.lookahead import ROWS, Lookahead, Predictor
+from pyrite.worker.lookahead import ROWS, Lookahead, Predictor, Ranked
 
 RECENT_TOKENS = 512  # of a prefill chunk, whose routing tells the cache what decode will want
 GROUP_ROWS = 128  # experts are computed together up to this many rows, or a chunk's
@@ -57,7 +57,7 @@ class StreamingMoE:
         self.followers: list[StreamingMoE] = []
         self.guesses: list[int] = []
         self.seconds = 0.0
-        self._predicted: dict[int, np.ndarray] = {}  # by distance
+        self._predicted: dict[int, Ranked] = {}  # by distance
 
     def __call__(self, x: Array, indices: Array) -> Array:
         rows = x.reshape(-1, x.shape[-1])
@@ -107,9 +107,10 @@ class StreamingMoE:
             if (answer := follower.predictor.ask(residual[-ROWS:]))
         ]
         chosen, *answers = self._backend.to_numpy(indices, *(a for *_, each in asked for a in each))
+        outcome = chosen[-ROWS:].tolist()
         for distance, ranked in self._predicted.items():
-            if ranked.shape == chosen[-ROWS:].shape:
-                self._lookahead.score(distance, ranked, chosen[-ROWS:])
+            if len(ranked) == len(outcome):
+                self._lookahead.score(distance, ranked, outcome)
         self._predicted, self.guesses = {}, []
         for distance, follower, predictor, answer in asked:
             ranked = predictor.rank([answers.pop(0) for _ in answer])
@@ -121,7 +122,7 @@ class StreamingMoE:
         if self.table is not None:
             self.guesses = [self.blocks[expert] for expert in np.unique(self.table[tokens])]
 
-    def expect(self, distance: int, ranked: np.ndarray) -> None:
+    def expect(self, distance: int, ranked: Ranked) -> None:
         if self.is_last and self._backend.bulk:
             ranked = ranked[-1:]
         self._predicted[distance] = ranked
