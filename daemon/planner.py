@@ -16,8 +16,8 @@ LEAST_CONTEXT = 2048  # the default never falls below this; the trunk streams in
 # One slot guarantees progress (see `cache.py`). With four, reading overlaps computing.
 LEAST_SLOTS = 4
 CHUNK = 1024
-# A GPU outruns the disk unless each pass over the experts serves this many tokens.
-GPU_CHUNK = 4096
+# Each chunk reads nearly every expert that is not in the pool, so fewer chunks are faster.
+LONG_CHUNK = 4096
 
 # Measured on Linux, with the libraries' own pages.
 SERVICE_BYTES = 100 * MiB  # the daemon, the gateway and one terminal client
@@ -92,7 +92,8 @@ class Planner:
             pool=pool,
             lease_limit=lease_limit,
             context=context,
-            chunk=self._chunk(context, lease_limit),
+            chunk=CHUNK,
+            long_chunk=CHUNK if memory >= self.maximum(context) else LONG_CHUNK,
             footprint=self._footprint,
             slot_bytes=self.slot_bytes,
             segment_slots=segment_slots,
@@ -121,15 +122,11 @@ class Planner:
         tokens = LEAST_CONTEXT + spare // (per_token * self._workers)
         return min(tokens - tokens % 256, DEFAULT_CONTEXT, self.longest)
 
-    def _lease(self, context: int, chunk: int = CHUNK) -> int:
-        return self._footprint.kv(context) + self._footprint.scratch(min(chunk, context), context)
+    def _lease(self, context: int) -> int:
+        return self._footprint.kv(context) + self._footprint.scratch(min(CHUNK, context), context)
 
     def _least_pool(self, context: int) -> int:
         return LEAST_SLOTS * self.slot_bytes + self._workers * self._lease(context)
-
-    def _chunk(self, context: int, lease_limit: int) -> int:
-        roomy = self._backend == "mlx" and self._lease(context, GPU_CHUNK) <= lease_limit
-        return GPU_CHUNK if roomy else CHUNK
 
     def _can_stream(self, path: str) -> bool:
         fits = rows_per_block(self._index.matrices[path], self.slot_bytes) > 0

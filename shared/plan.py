@@ -42,6 +42,7 @@ class Plan(Struct, frozen=True):
     lease_limit: int  # for each worker
     context: int
     chunk: int  # the tokens that go through the model at once in prefill
+    long_chunk: int  # the same while a worker has memory to spare
     footprint: Footprint
     slot_bytes: int
     segment_slots: int

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from pyrite.shared import events
 from pyrite.shared.errors import PyriteError
+from pyrite.worker.kv import common_length
 from pyrite.worker.lockstep import Pass
 from pyrite.worker.prefixes import Prefixes
 from pyrite.worker.runtime import Feed, Runtime
@@ -162,10 +163,15 @@ class Scheduler:
             self._catch_up(sequence)
         shortest = min((batch.left for batch in self._batches), default=self._plan.context * 2)
         feeds: dict[Sequence, Feed] = {}
-        room = self._plan.chunk
+        room = chunk = self._chunk()
         for sequence in sorted(waiting, key=lambda each: each.pending):
-            feed = sequence.next_feed(SCORED_CHUNK if sequence.scores_prompt else self._plan.chunk)
-            if len(feed.tokens) <= room and 2 * sequence.pending <= shortest:
+            feed = sequence.next_feed(SCORED_CHUNK if sequence.scores_prompt else chunk)
+            # It waits for a long start that another of this pass computes, and then copies it.
+            shared = max(
+                (common_length(each.tokens, sequence.reusable) for each in feeds), default=0
+            )
+            repeats = shared - sequence.done > self._plan.chunk // 2
+            if len(feed.tokens) <= room and 2 * sequence.pending <= shortest and not repeats:
                 feeds[sequence] = feed
                 room = min(room, MAX_SLOWDOWN * max(len(feed.tokens), SHORT_PROMPT))
                 room -= len(feed.tokens) if feed.logits == 1 else room
@@ -173,18 +179,24 @@ class Scheduler:
         if feeds and (not self._batches or (fits and len(self._batches) < MAX_PREFILLS)):
             self._begin(feeds, bulk=True)
 
+    def _chunk(self) -> int:
+        """A long chunk takes only memory that no cache needs, and leaves half of it to the pool."""
+        plan = self._plan
+        caches = self._needed(self.active) + self._prefixes.nbytes
+        spare = max(plan.lease_limit - caches, 0) // 2 // plan.footprint.scratch_per_token
+        return min(plan.chunk + spare, plan.long_chunk)
+
     def _begin(self, feeds: dict[Sequence, Feed], bulk: bool) -> Batch:
         self._batches.append(Batch(feeds, self._runtime.begin(list(feeds.values())), bulk))
         return self._batches[-1]
 
     def _needed(self, sequences: list[Sequence]) -> int:
-        """The most that these take: their caches, and one prefill pass."""
+        """The most that these take: their caches, and a prefill pass or those that now run."""
         prompts = [each for each in sequences if not each.decoding]
         tokens = min(sum(each.pending for each in prompts), self._plan.chunk)
         context = max((len(each.tokens) for each in prompts), default=0)
-        return sum(each.kv_bytes for each in sequences) + self._plan.footprint.scratch(
-            tokens, context
-        )
+        scratch = max(self._plan.footprint.scratch(tokens, context), self._running_scratch())
+        return scratch + sum(each.kv_bytes for each in sequences)
 
     def _scratch(self, feeds: dict[Sequence, Feed]) -> int:
         tokens = sum(
@@ -193,9 +205,11 @@ class Scheduler:
         context = max((each.done + len(feed.tokens) for each, feed in feeds.items()), default=0)
         return self._plan.footprint.scratch(tokens, context)
 
+    def _running_scratch(self) -> int:
+        return sum(self._scratch(batch.feeds) for batch in self._batches if batch.bulk)
+
     def _held(self) -> int:
-        scratch = sum(self._scratch(batch.feeds) for batch in self._batches if batch.bulk)
-        return scratch + sum(sequence.kv_bytes for sequence in self.active)
+        return self._running_scratch() + sum(sequence.kv_bytes for sequence in self.active)
 
     def _lease(self) -> None:
         held = self._held()

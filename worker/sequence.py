@@ -1,5 +1,6 @@
 """One request, from its prompt to its last event."""
 
+import math
 import time
 from collections.abc import Callable
 
@@ -61,9 +62,13 @@ class Sequence:
         return self._plan.footprint.kv(min(length, self._plan.context))
 
     def next_feed(self, most: int) -> Feed:
-        """The next chunk, of at most `most` tokens."""
+        """The next chunk, of at most `most` tokens.
+
+        Chunks are equal, since a short last one would read as much as a long one.
+        """
         assert self.cache
-        start, stop = self.done, min(self.done + most, len(self.tokens))
+        chunks = math.ceil(self.pending / most)
+        start, stop = self.done, self.done + math.ceil(self.pending / chunks)
         if self.cache.recurrent:
             stop = min([stop, *(mark for mark in self._marks if mark > start)])
         self.cache.longest = max(self.cache.longest, stop)  # even if the pass is cancelled

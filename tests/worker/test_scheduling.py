@@ -7,8 +7,10 @@ import psutil
 import pytest
 
 from pyrite.client.connection import stream
+from pyrite.daemon.planner import Planner
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.events import Delta, Progress
+from pyrite.shared.index import Index
 from pyrite.shared.requests import Generate, Raw
 from support import tiny
 from support.running import answer, greedy, service, tight, wait_for
@@ -55,7 +57,7 @@ def test_a_cancelled_prefill_keeps_its_finished_chunks(tiny_service):
     events.close()
     wait_for(lambda: not tiny_service.status().requests)
     again = tiny_service.ask(greedy(tokens[:1100]))
-    assert again[-1].cached_tokens >= 1024
+    assert again[-1].cached_tokens >= 1000
     assert answer(again) == answer(tiny_service.ask(greedy(tokens[:1100], reuse=False)))
 
 
@@ -73,6 +75,22 @@ def test_a_prefix_that_concurrent_requests_share_is_computed_once(tiny_service):
     for request, events in zip(requests, results, strict=True):
         cold = greedy(request.prompt.prompt, reuse=False)
         assert answer(events) == answer(tiny_service.ask(cold))
+
+
+def test_spare_memory_makes_chunks_longer_and_changes_no_bit(tiny_model):
+    folder, results = tiny_model("deepseek_v2"), []
+    planner = Planner(Index(folder), "cpu")
+    for memory in planner.maximum(32768), planner.maximum(32768) - 1:
+        with service(folder, f"--memory={memory}", "--context=32768") as running:
+            events = running.ask(greedy(prompt(11, 2100), 1))
+            pool = running.status().pool
+            results.append((pool.hits + pool.misses, [e for e in events if isinstance(e, Delta)]))
+            # Prompts that would fit one long pass still compute what they share only once.
+            both = at_once(running, [greedy([*prompt(12, 900), last], 1) for last in (10, 11)])
+            assert sum(events[-1].cached_tokens for events in both) == 900
+    (in_three_chunks, expected), (in_one, deltas) = results
+    assert in_three_chunks > 2 * in_one
+    assert deltas == expected
 
 
 def test_the_context_is_a_limit_and_never_a_silent_cut(cramped):

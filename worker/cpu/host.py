@@ -7,6 +7,9 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from pyrite.shared.matrix import Format, Matrix
+from pyrite.worker.cpu import kernels
+
 _NOT_FLOAT = "bool_ int8 int16 int32 int64 uint8 uint16 uint32 uint64".split()  # noqa: SIM905
 _NUMPY_TYPES = {getattr(mx, name): np.dtype(getattr(np, name)) for name in _NOT_FLOAT}
 _MLX_TYPES = {dtype: kind for kind, dtype in _NUMPY_TYPES.items()}
@@ -28,6 +31,16 @@ class Host(np.ndarray):
     @property
     def at(self) -> "_At":
         return _At(self)
+
+    def __matmul__(self, other: Any) -> Any:
+        """Routers write `x @ weight.T`, which BLAS would round by the number of rows in `x`."""
+        other = to_host(other)
+        if other.ndim != 2 or other.dtype != F32 or not (other.size and other.flags.f_contiguous):
+            return np.matmul(self, other)
+        weights = kernels.bind(Matrix(Format("dense"), *other.T.shape, {"weight": other.T}))
+        rows = self.reshape(-1, self.shape[-1])
+        y = kernels.matmul(rows, [weights], [len(rows)], bulk=False)
+        return y.reshape(*self.shape[:-1], -1).view(Host)
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         if name.startswith("_") or not hasattr(mx.array, name):

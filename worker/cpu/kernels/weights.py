@@ -17,7 +17,7 @@ _addresses = struct.Struct(f"{len(ROLES)}P").pack
 
 @dataclass(frozen=True, eq=False)
 class Layout:
-    """What matrices of one shape and format share. There is one object for each."""
+    """What matrices of one shape and format share."""
 
     encoding: Encoding
     rows: int
@@ -43,7 +43,7 @@ def bind(matrix: Matrix) -> Weights:
     return Weights(matrix, layout, _addresses(*map(id, arrays)), arrays)
 
 
-@functools.cache
+@functools.lru_cache(1024)  # a matrix of keys has a new shape at each length
 def _layout(format: Format, rows: int, cols: int, described: frozenset[Any]) -> Layout:
     name = f"a {rows} by {cols} matrix in the format {tuple(format)}"
     expected = _expected(format, rows, cols)
