@@ -1,6 +1,7 @@
 """How other threads hand their results to the daemon's one loop."""
 
 import contextlib
+import signal
 import socket
 from collections import deque
 from collections.abc import Callable
@@ -22,6 +23,11 @@ class Mailbox:
         self._calls.append(partial(function, *args))
         with contextlib.suppress(BlockingIOError):  # a full pipe wakes the loop as well
             self._outside.send(b"!")
+
+    def post_on_signal(self, number: int, function: Callable[[], None]) -> None:
+        signal.signal(number, lambda *_: self.post(function))
+        # The handler runs only once the loop wakes, and a signal can miss the loop's poll.
+        signal.set_wakeup_fd(self._outside.fileno(), warn_on_full_buffer=False)
 
     def deliver(self) -> None:
         self._inside.recv(4096)

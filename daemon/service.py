@@ -56,7 +56,7 @@ class Service:
     def run(self, on_ready: Callable[[], None] | None = None) -> None:
         """Serve until told to stop. Raises if the service cannot go on."""
         for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, lambda *_: self._mailbox.post(self._stop))
+            self._mailbox.post_on_signal(number, self._stop)
         plan = self._plan
         log.info(
             "serving %s at %s in %s, with a context of %d tokens",
