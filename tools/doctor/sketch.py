@@ -21,9 +21,9 @@ Tensors = dict[str, tuple[str, tuple[int, ...]]]  # by name, the dtype and shape
 _FLOATS = {"float32": "F32", "float16": "F16"}
 _STACK = re.compile(r"\.\w+(\.\w+)$")
 # Publishers of FP8 models leave these in 16 bits.
-_NEVER_FP8 = re.compile(
-    r"embed$|embed_tokens|head|_mixer|\.(?:gate|router|compressor|weights_proj)\b"
-)
+_NEVER_FP8 = re.compile(r"embed$|embed_tokens|head|\.(?:gate|router|compressor|weights_proj)\b")
+# DeepSeek-V4's hyper-connections, which are published under other names. Some never stream.
+_MIXER = re.compile(r"(.*?)(attn|ffn|head)_mixer\.fn")
 ESCAPED = 0.04  # the share of trained weights whose exponent the lossless code cannot name
 
 
@@ -36,7 +36,9 @@ def from_config(config: dict[str, Any], folder: Path) -> Index:
     for name, parameter in tree_flatten(build_model(config).parameters()):
         path, shape = name.removesuffix(".weight"), tuple(parameter.shape)
         is_experts = bool(families.MLX_STACKED.search(path))
-        if path == name or len(shape) == 1 or "conv" in path:
+        if mixer := _MIXER.fullmatch(path):
+            tensors[mixer.expand(r"\1hc_\2_fn")] = "F32", shape
+        elif path == name or len(shape) == 1 or "conv" in path:
             tensors[name] = dtype, shape
         elif is_experts and not stacked:
             for expert in range(shape[0]):

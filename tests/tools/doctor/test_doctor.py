@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 
 import pytest
@@ -27,11 +28,18 @@ def sizes(index):
     return expert, sum(m.nbytes for m in index.trunk.values()), planner.minimum(), planner.maximum()
 
 
+def resident(index):
+    """The routers and the like, which are much of the smallest budget in a large model."""
+    names = r"\.(gate|router|hc_ffn_fn)$"
+    return sum(m.rows * m.cols for path, m in index.trunk.items() if re.search(names, path))
+
+
 @pytest.mark.parametrize("name", tiny.NAMES)
 def test_a_config_alone_gives_the_sizes_of_its_checkpoint(tiny_model, tmp_path, name):
     real = Index(tiny_model(name))
     sketched = sketch.from_config(real.checkpoint.config, tmp_path / "sketch")
     assert sizes(sketched) == pytest.approx(sizes(real), rel=0.03)
+    assert resident(sketched) == pytest.approx(resident(real), rel=0.03)
 
 
 @pytest.mark.parametrize("form", ["lossless", "8-bit", "4-bit"])
