@@ -37,7 +37,8 @@ class Host(np.ndarray):
         other = to_host(other)
         if other.ndim != 2 or other.dtype != F32 or not (other.size and other.flags.f_contiguous):
             return np.matmul(self, other)
-        weights = kernels.bind(Matrix(Format("dense"), *other.T.shape, {"weight": other.T}))
+        inputs, outputs = other.shape
+        weights = kernels.bind(Matrix(Format("dense"), outputs, inputs, {"weight": other.T}))
         rows = self.reshape(-1, self.shape[-1])
         y = kernels.matmul(rows, [weights], [len(rows)], bulk=False)
         return y.reshape(*self.shape[:-1], -1).view(Host)
