@@ -127,7 +127,8 @@ class Borrower:
             if isinstance(message, messages.Ready):
                 arrived += [block for block, _ in message.slots]
             # The daemon reads only so far ahead, so even without overlap the wait must end.
-            if len(arrived) == most or not self.socket.poll(0 if self.overlap else 50):
+            more = wire.has_input(self.socket) if self.overlap else self.socket.poll(50)
+            if len(arrived) == most or not more:
                 return arrived
 
     def _receive(self) -> wire.Message:
