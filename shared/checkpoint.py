@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import msgspec
 
 from pyrite.shared.errors import PyriteError
+from pyrite.shared.files import read_json, unreadable
 from pyrite.shared.tensors import DTYPES, File, Tensor
 
 PACK_MANIFEST = "pyrite-pack.json"
@@ -75,7 +76,7 @@ class Checkpoint:
             for name, raw in header.items():
                 self.tensors[name] = _tensor(name, raw, file, start, stat.st_size)
         except OSError as error:
-            raise _unreadable(path, error) from error
+            raise unreadable(path, error) from error
         except (ValueError, RecursionError) as error:
             raise PyriteError(
                 f"{path} is truncated or damaged: {error}. Delete it and download the model again."
@@ -133,18 +134,4 @@ def _shards(folder: Path) -> list[Path]:
 
 
 def read_config(folder: Path) -> dict[str, Any]:
-    # Python's parser, because transformers writes Infinity and NaN.
     return read_json(folder / "config.json", dict[str, Any])
-
-
-def read_json(path: Path, expected: Any) -> Any:
-    try:
-        return msgspec.convert(json.loads(path.read_bytes()), expected)
-    except OSError as error:
-        raise _unreadable(path, error) from error
-    except (ValueError, RecursionError) as error:
-        raise PyriteError(f"{path} is damaged: {error}. Fix it or download it again.") from error
-
-
-def _unreadable(path: Path, error: OSError) -> PyriteError:
-    return PyriteError(f"Cannot read {path}: {error.strerror}. Check that the model is complete.")

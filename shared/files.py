@@ -1,10 +1,29 @@
-"""Files that must survive a crash or a full disk."""
+"""Small files: read with a clear error, and written so as to survive a crash or a full disk."""
 
+import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
+
+import msgspec
+
+from pyrite.shared.errors import PyriteError
+
+
+def read_json(path: Path, expected: Any) -> Any:
+    """A model's file. Python's parser reads the Infinity and NaN that transformers writes."""
+    try:
+        return msgspec.convert(json.loads(path.read_bytes()), expected)
+    except OSError as error:
+        raise unreadable(path, error) from error
+    except (ValueError, RecursionError) as error:
+        raise PyriteError(f"{path} is damaged: {error}. Fix it or download it again.") from error
+
+
+def unreadable(path: Path, error: OSError) -> PyriteError:
+    return PyriteError(f"Cannot read {path}: {error.strerror}. Check that the model is complete.")
 
 
 def write_private(path: Path, data: bytes) -> None:

@@ -1,6 +1,5 @@
 """Finds a model on disk, or downloads it from Hugging Face."""
 
-import json
 import os
 import re
 import shutil
@@ -14,6 +13,7 @@ from typing import Any
 
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.families import check_supported
+from pyrite.shared.files import read_json
 from pyrite.shared.sizes import format_size
 from pyrite.shared.spinner import Spinner
 
@@ -47,7 +47,7 @@ def fetch_config(name: str) -> dict[str, Any]:
     folder = _folder(name) if os.path.isabs(name) else _snapshot(name)
     if folder is None or not (folder / CONFIG).is_file():
         folder = _download_config(name)
-    return _read_json(folder / CONFIG)
+    return read_json(folder / CONFIG, dict)
 
 
 def fetch_model(name: str) -> Path:
@@ -74,7 +74,7 @@ def downloaded_models() -> list[str]:
         id = repo.name.removeprefix("models--").replace("--", "/")
         with suppress(PyriteError):
             if (folder := _snapshot(id)) and _is_whole(folder):
-                check_supported(_read_json(folder / CONFIG), None)
+                check_supported(read_json(folder / CONFIG, dict), None)
                 ids.append(id)
     return ids
 
@@ -107,22 +107,14 @@ def _is_whole(folder: Path) -> bool:
 
 
 def _weight_map(folder: Path) -> dict[str, str]:
-    return _read_json(folder / INDEX).get("weight_map", {}) if (folder / INDEX).is_file() else {}
+    return (
+        read_json(folder / INDEX, dict).get("weight_map", {}) if (folder / INDEX).is_file() else {}
+    )
 
 
 def _shards(weight_map: dict[str, str]) -> list[str]:
     files = {file for file in weight_map.values() if str(file).endswith(".safetensors")}
     return sorted(files) or ["model.safetensors"]
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        value = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
-        raise PyriteError(f"Cannot read {path}: {error}. Download the model again.") from error
-    if not isinstance(value, dict):
-        raise PyriteError(f"{path} is not a JSON object. Download the model again.")
-    return value
 
 
 def _download_config(name: str) -> Path:
@@ -139,7 +131,7 @@ def _download(name: str) -> Path:
         if INDEX in files:
             download(allow_patterns=[INDEX])
         weight_map = _weight_map(folder)
-        check_supported(_read_json(folder / CONFIG), list(weight_map) or None)
+        check_supported(read_json(folder / CONFIG, dict), list(weight_map) or None)
         shards = _shards(weight_map)
         for file in (*shards, *_TOKENIZER):
             if file not in files:

@@ -14,8 +14,9 @@ from pathlib import Path
 import msgspec
 from safetensors import safe_open
 
-from pyrite.shared.checkpoint import PACK_MANIFEST, Manifest, read_json
+from pyrite.shared.checkpoint import PACK_MANIFEST, Manifest
 from pyrite.shared.errors import PyriteError
+from pyrite.shared.files import read_json
 from pyrite.shared.sizes import format_size
 
 _SPARE_BYTES = 200_000_000  # packing must not leave the disk full

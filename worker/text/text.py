@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from tokenizers import Encoding
 
-from pyrite.shared.checkpoint import read_json
 from pyrite.shared.errors import PyriteError
+from pyrite.shared.files import read_json
 from pyrite.shared.requests import Chat, Generate, Infill, Prompt
 from pyrite.worker.text import infill
 from pyrite.worker.text.chat import ChatTemplate
