@@ -31,7 +31,7 @@ class Renderer:
     def write(self, text: str) -> None:
         self._live.start()
         *finished, self._line = (self._line + text).split("\n")
-        self._live.update(Text(self._line))
+        self._live.update(Text(self._tail()))
         for line in finished:
             self._print(line)
         self._live.refresh()
@@ -41,6 +41,11 @@ class Renderer:
         if self._line:
             self._print(self._line)
         self._live.stop()
+
+    def _tail(self) -> str:
+        """The end of the unfinished line that fits the screen, cut in steps to keep it still."""
+        step = self._console.width * self._console.height // 5 + 1
+        return self._line[max(len(self._line) // step - 1, 0) * step :]
 
     def _print(self, line: str) -> None:
         # The terminal wraps code itself, so that a copy has no line breaks of ours.

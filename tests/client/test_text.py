@@ -67,3 +67,11 @@ def test_rendering_keeps_the_text_and_colours_code():
     coloured = [text.plain[span.start : span.end] for span in text.spans]
     assert "def" in coloured
     assert '    two"""' in coloured
+
+
+def test_the_end_of_a_line_longer_than_the_screen_shows_as_it_comes():
+    output = io.StringIO()
+    with closing(Renderer(Console(file=output, force_terminal=True, width=40, height=10))) as live:
+        live.write("word " * 400 + "latest")
+        assert "latest" in output.getvalue()
+    assert output.getvalue().count("word") >= 400
