@@ -44,7 +44,7 @@ def switch(home: Home, flags: Flags) -> Status:
         old = _status(home)
         kept = recall(home) | _installed_flags(home) | ({"model": old.model} if old else {})
         wanted = kept | flags
-        service.prepare(home, wanted)  # the old service answers on during a download
+        service.check(home, wanted)  # the old service answers on during a download
         service.stop(home)
         try:
             return _launch(home, wanted)

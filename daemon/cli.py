@@ -34,6 +34,27 @@ def run(managed: bool, **flags: Any) -> None:
 @main.command()
 @service_options
 @_host_option
+def check(**flags: Any) -> None:
+    """Check the settings, the model and the budget, and start nothing."""
+    from pyrite.daemon.backends import choose_backend
+    from pyrite.daemon.planner import Planner
+    from pyrite.shared.home import Home
+    from pyrite.shared.hub import fetch_model
+    from pyrite.shared.index import Index
+    from pyrite.shared.service import prepare
+    from pyrite.shared.settings import load_settings
+    from pyrite.shared.sizes import format_size
+
+    home = Home.default()
+    name, settings = prepare(home, flags), load_settings(home, **flags)
+    planner = Planner(Index(fetch_model(name)), *choose_backend(settings.backend), settings.workers)
+    plan = planner.plan(settings.memory, settings.context)
+    click.echo(f"It fits {format_size(plan.memory)}, with a context of {plan.context:,} tokens.")
+
+
+@main.command()
+@service_options
+@_host_option
 def install(**flags: Any) -> None:
     """Run the service now and at each login, under launchd or systemd."""
     from pyrite.shared import service

@@ -47,6 +47,17 @@ def prepare(home: Home, flags: Flags) -> str:
     return canonical_name(model)
 
 
+def check(home: Home, flags: Flags) -> str:
+    """`prepare`, and refuse a model or a budget before a running service is stopped for it."""
+    model = prepare(home, flags)
+    with Spinner(f"Checking {os.path.basename(model)}"):
+        env = os.environ | _environment(home)
+        result = subprocess.run(_command(flags, "check"), capture_output=True, cwd="/", env=env)
+    if result.returncode and (reason := _last_error(result.stderr)):
+        raise PyriteError(reason)
+    return model
+
+
 def canonical_flags(flags: Flags) -> Flags:
     """The flags that were given, in a form that means the same to another process."""
     given = check_flags(flags)
@@ -88,7 +99,7 @@ def stop(home: Home) -> bool:
 def install(home: Home, **flags: Any) -> Path:
     """Run the service now and at each login. Returns the definition's path."""
     flags = canonical_flags(flags)
-    model = prepare(home, flags)
+    model = check(home, flags)
     stop(home)
     # Making requests is the client's job, but a daemon also records its start once it is ready.
     earlier = _changed(home.last_start)
@@ -191,11 +202,14 @@ def _wait(ready: Callable[[], bool], alive: Callable[[], bool], output: Path, st
 
 def _failure(output: Path, start: int) -> PyriteError:
     written = output.read_bytes() if output.exists() else b""
-    text = written[start if start <= len(written) else 0 :].decode(errors="replace")
-    for line in reversed(text.splitlines()):
-        if reason := f" {line}".partition(" Error: ")[2]:
-            return PyriteError(reason)
+    if reason := _last_error(written[start if start <= len(written) else 0 :]):
+        return PyriteError(reason)
     return PyriteError(f"The service ended while starting. See {output}.", "unavailable")
+
+
+def _last_error(output: bytes) -> str:
+    lines = reversed(output.decode(errors="replace").splitlines())
+    return next(filter(None, (f" {line}".partition(" Error: ")[2] for line in lines)), "")
 
 
 def _starting(model: str) -> Spinner:
@@ -210,9 +224,9 @@ def _record(home: Home) -> Path:
     return home.root / "installed.json"
 
 
-def _command(flags: Flags) -> list[str]:
+def _command(flags: Flags, verb: str = "run") -> list[str]:
     options = [f"--{key.replace('_', '-')}={value}" for key, value in flags.items()]
-    return [sys.executable, "-m", "pyrite.daemon", "run", *options]
+    return [sys.executable, "-m", "pyrite.daemon", verb, *options]
 
 
 def _environment(home: Home) -> dict[str, str]:

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+import socket
 import sys
 import urllib.error
 import urllib.request
@@ -27,11 +28,17 @@ def home(tmp_path):
     service.stop(home)
 
 
+@pytest.fixture
+def taken_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        yield server.getsockname()[1]
+
+
 def status(home):
     return json.loads(client(home, "status", "--json").stdout)
 
 
-def test_start_switch_stop_and_start_again(home, tiny_model):
+def test_start_switch_stop_and_start_again(home, tiny_model, taken_port):
     first, second = tiny_model("granite_bf16"), tiny_model("granite")
     chat = ("chat", "--max-tokens=2", "hi")
     with ThreadPoolExecutor() as pool:
@@ -41,7 +48,11 @@ def test_start_switch_stop_and_start_again(home, tiny_model):
 
     assert refused(client(home, *chat, "--model", second), f"switch --model {second}")
     assert refused(client(home, *chat, "--memory=800MB"), "switch --memory 800MB")
-    assert refused(client(home, "switch", "--memory=1MB"), "The old service is running again")
+    pid = status(home)["daemon_pid"]
+    assert refused(client(home, "switch", "--memory=1MB"), "below this model's minimum")
+    assert status(home)["daemon_pid"] == pid
+    busy = client(home, "switch", "--model", second, f"--port={taken_port}")
+    assert refused(busy, "The old service is running again")
     assert status(home)["model"] == str(first)
     assert client(home, "switch", "--model", second).returncode == 0
 
@@ -51,15 +62,15 @@ def test_start_switch_stop_and_start_again(home, tiny_model):
     assert client(home, *chat).returncode == 0
     now = status(home)
     assert (now["model"], now["budget"]["total"]) == (str(second), 700_000_000)
-    assert "below this model's minimum" in client(home, "logs").stdout
+    assert "Cannot listen" in client(home, "logs").stdout
 
 
-def test_a_switch_that_cannot_go_back_gives_both_causes(home, tiny_model, tmp_path):
+def test_a_switch_that_cannot_go_back_gives_both_causes(home, tiny_model, tmp_path, taken_port):
     old = shutil.copytree(tiny_model("granite_bf16"), tmp_path / "old")
     Client(home).start(model=old, port=0)
     shutil.rmtree(old)
-    with pytest.raises(PyriteError, match=r"minimum .* did not start again .* no folder"):
-        Client(home).switch(model=tiny_model("granite_bf16"), memory="1MB")
+    with pytest.raises(PyriteError, match=r"Cannot listen .* did not start again .* no folder"):
+        Client(home).switch(model=tiny_model("granite_bf16"), port=taken_port)
 
 
 def test_an_interrupted_switch_says_that_nothing_runs(home, tiny_model, monkeypatch, capsys):
