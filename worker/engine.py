@@ -32,8 +32,7 @@ class Engine:
         self._report()
         while not self._finishing:
             if self._scheduler.busy:
-                self._scheduler.step()
-                self._pulse()
+                self._step()
             else:
                 self._scheduler.rest()
                 if not self._prefixes.save_some():
@@ -80,8 +79,9 @@ class Engine:
                 event if isinstance(event, events.Progress) else None,
             )
 
-    def _pulse(self) -> None:
-        """Tell those who wait, in the queue or behind another's prefill, that they still do."""
+    def _step(self) -> None:
+        """Run a layer, and tell those who have heard nothing for a while how they stand."""
+        served = self._scheduler.step()
         due = time.monotonic() - PULSE_SECONDS
         for id, (sent, progress) in list(self._last_sent.items()):
             if sent < due:
@@ -89,7 +89,7 @@ class Engine:
                 total = sequence.prompt_tokens
                 done = total if len(sequence.tokens) > total else sequence.done
                 done = progress.done if progress else done
-                self._emit(id, events.Progress(done, total, waiting=True))
+                self._emit(id, events.Progress(done, total, waiting=sequence not in served))
 
     def _report(self) -> None:
         scheduler = self._scheduler

@@ -8,6 +8,7 @@ completion waits for one layer of a long prompt, and not for all of it.
 import logging
 import time
 import traceback
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from pyrite.shared import events
@@ -71,8 +72,8 @@ class Scheduler:
             cache.rewind(len(cache.tokens))
             self._prefixes.keep(cache)
 
-    def step(self) -> None:
-        """Run one layer of one pass."""
+    def step(self) -> Collection[Sequence]:
+        """Run one layer of one pass, and return the sequences in it."""
         batch = next((batch for batch in self._batches if not batch.bulk), None) or self._choose()
         start = time.perf_counter()
         self._runtime.borrower.overlap = all(each.request.overlap for each in batch.feeds)
@@ -82,6 +83,7 @@ class Scheduler:
             self._fail(list(batch.feeds), error)
         elapsed = time.perf_counter() - start
         self._prefill_lead += elapsed if batch.bulk else -elapsed
+        return batch.feeds
 
     def rest(self) -> None:
         """Give back the memory and the pins that idleness does not need."""
@@ -171,7 +173,9 @@ class Scheduler:
                 (common_length(each.tokens, sequence.reusable) for each in feeds), default=0
             )
             repeats = shared - sequence.done > self._plan.chunk // 2
-            if len(feed.tokens) <= room and 2 * sequence.pending <= shortest and not repeats:
+            # A scored feed's logits take as much as a whole chunk, so it has a pass to itself.
+            has_room = len(feed.tokens) <= room and (feed.logits == 1 or not feeds)
+            if has_room and 2 * sequence.pending <= shortest and not repeats:
                 feeds[sequence] = feed
                 room = min(room, MAX_SLOWDOWN * max(len(feed.tokens), SHORT_PROMPT))
                 room -= len(feed.tokens) if feed.logits == 1 else room
@@ -193,7 +197,8 @@ class Scheduler:
     def _needed(self, sequences: list[Sequence]) -> int:
         """The most that these take: their caches, and a prefill pass or those that now run."""
         prompts = [each for each in sequences if not each.decoding]
-        tokens = min(sum(each.pending for each in prompts), self._plan.chunk)
+        chunk = self._plan.chunk
+        tokens = min(sum(chunk if each.scores_prompt else each.pending for each in prompts), chunk)
         context = max((len(each.tokens) for each in prompts), default=0)
         scratch = max(self._plan.footprint.scratch(tokens, context), self._running_scratch())
         return scratch + sum(each.kv_bytes for each in sequences)
