@@ -62,6 +62,12 @@ class Backend(Protocol):
     def append(self, buffer: Array | None, offset: int, new: Array) -> Array:
         """Write `new` into a KV buffer at `offset` on its third axis, and return the buffer."""
 
+    def band(self, queries: int, span: int, window: int) -> Array:
+        """The mask by which each of the last `queries` of `span` positions sees `window` of them.
+
+        It takes no memory unless it is used: latent attention ignores one for the whole context.
+        """
+
     def trim(self) -> None:
         """Return freed memory to the system."""
 

@@ -4,11 +4,12 @@ import copy
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
 from pyrite.worker.backend import Array, Backend
 
 MAX_SNAPSHOTS = 3  # counted in `daemon/footprint.py`
+# Prefill sums keys in such blocks (`cpu/kernels/attend_many.py`). A window is given from the
+# start of one, or the size of a chunk would change the rounding.
+KEY_BLOCK = 64
 
 
 class KVCache:
@@ -38,8 +39,7 @@ class KVCache:
                 return None
             if not return_array:
                 return "causal"
-        rows, columns = np.arange(span - N, span)[:, None], np.arange(span)
-        return self._backend.array((columns <= rows) & (columns > rows - (window or span)))
+        return self._backend.band(N, span, window or span)
 
     def span(self, start: int, stop: int) -> list[Array]:
         """What `update_and_fetch` was given for these tokens."""
@@ -50,7 +50,8 @@ class KVCache:
 
     @property
     def _visible(self) -> int:
-        return min(self.offset, self._window - 1) if self._window else self.offset
+        oldest = max(self.offset - self._window + 1, 0) if self._window else 0
+        return self.offset - oldest + (oldest % KEY_BLOCK if self._backend.bulk else 0)
 
     def __deepcopy__(self, memo: Any) -> "KVCache":
         return self  # it goes back by its offset, and needs no snapshot

@@ -6,7 +6,7 @@ from itertools import accumulate, pairwise, starmap
 import mlx.core as mx
 import numpy as np
 
-from pyrite.shared.matrix import Format, Matrix
+from pyrite.shared.matrix import DENSE, Matrix
 from pyrite.shared.pool_messages import Need
 from pyrite.shared.stored import Stored
 from pyrite.worker.backend import Array, Backend, Weights
@@ -64,10 +64,8 @@ class StreamedLinear(Linear):
         self._backend, self._borrower, self._lookahead = backend, borrower, lookahead
         self.guesses = list(pieces)  # which are certain
         edges = [0, *accumulate(pieces.values())]
-        self._spans, self._rows = (
-            dict(zip(pieces, starmap(range, pairwise(edges)), strict=True)),
-            edges[-1],
-        )
+        self._spans = dict(zip(pieces, starmap(range, pairwise(edges)), strict=True))
+        self._rows = edges[-1]
 
     def run(self, x: Array) -> Array:
         parts = {}
@@ -96,7 +94,7 @@ class HeadLinear:
         start, stop, _ = part.indices(rows)
         if rows % matrix.format.tile_rows or start % matrix.format.tile_rows:
             arrays = {"weight": backend.dense(matrix)}  # heads would share tiles of scales
-            matrix = Matrix(Format("dense"), matrix.rows, matrix.cols, arrays)
+            matrix = Matrix(DENSE, matrix.rows, matrix.cols, arrays)
         return cls(backend, [matrix.cut(h * rows + start, h * rows + stop) for h in range(heads)])
 
     def __call__(self, x: Array, transpose: bool = True, heads: slice = slice(None)) -> Array:

@@ -11,7 +11,7 @@ from pyrite.shared import families
 from pyrite.shared.blocks import Blocks
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.index import Index
-from pyrite.shared.matrix import Format, Matrix
+from pyrite.shared.matrix import DENSE, Matrix
 from pyrite.shared.plan import Plan
 from pyrite.worker.architecture import build_model
 from pyrite.worker.backend import Backend
@@ -23,6 +23,7 @@ from pyrite.worker.moe import StreamingMoE, Tap
 from pyrite.worker.weights import name_weights
 
 _MOE_NORMS = ("ffn_mixer", "post_attention_layernorm", "ffn_norm", "pre_ff_layernorm", "norm")
+_LATENT_MATRICES = (".kv_b_proj", ".embed_q", ".unembed_out")
 _WHOLE = slice(None)
 
 
@@ -113,7 +114,7 @@ class Loader:
             )
         weight = np.array(source.astype(mx.float32)).reshape(-1, source.shape[-1])
         weight = weight.astype(self._index.kv_dtype)
-        return self._backend.own(Matrix(Format("dense"), *weight.shape, {"weight": weight}))
+        return self._backend.own(Matrix(DENSE, *weight.shape, {"weight": weight}))
 
     def _fill_parameters(self) -> None:
         """Give the remaining modules their own small arrays."""
@@ -197,9 +198,6 @@ class Loader:
             f"The weights in {self._index.checkpoint.folder} do not match its config.json, which "
             f"calls for {expected}. Download the model again."
         )
-
-
-_LATENT_MATRICES = (".kv_b_proj", ".embed_q", ".unembed_out")
 
 
 def _is_switch(module: Any) -> bool:

@@ -7,13 +7,14 @@ from typing import Any
 
 import mlx.core as mx
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from pyrite.shared.mapping import libc
-from pyrite.shared.matrix import Format, Matrix
+from pyrite.shared.matrix import DENSE, Matrix
 from pyrite.shared.plan import Plan
 from pyrite.shared.sizes import GiB, MiB
 from pyrite.worker.cpu import eager, kernels
-from pyrite.worker.cpu.host import F32, Host, to_host
+from pyrite.worker.cpu.host import F32, Band, Host, to_host
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 _GLIBC = hasattr(libc, "malloc_trim")
@@ -116,13 +117,19 @@ class CpuBackend:
             kernels.store(buffer[0, :, offset : offset + length], new[0])
         return buffer
 
+    def band(self, queries: int, span: int, window: int) -> Band:
+        behind = np.arange(span - 1, -queries, -1)  # each row is a shifted view of this one line
+        mask = sliding_window_view((behind >= 0) & (behind < window), span)[::-1].view(Band)
+        mask.window, mask.bulk = window, self.bulk
+        return mask
+
     def trim(self) -> None:
         if _GLIBC:
             libc.malloc_trim(0)
 
     def _transposed(self, matrix: Matrix) -> kernels.Weights:
         weight = np.ascontiguousarray(kernels.dequantize(matrix).T, self._kv_dtype)
-        return kernels.bind(Matrix(Format("dense"), matrix.cols, matrix.rows, {"weight": weight}))
+        return kernels.bind(Matrix(DENSE, matrix.cols, matrix.rows, {"weight": weight}))
 
     def _compile(self, samples: Sequence[Matrix]) -> None:
         """Compile or load the kernels now, so that the first request does not wait for them."""

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from pyrite.worker.cpu import kernels
-from pyrite.worker.cpu.host import F32, Host, numpy_type
+from pyrite.worker.cpu.host import F32, Band, Host, numpy_type
 
 
 def sigmoid(x: Host) -> Host:
@@ -82,10 +82,12 @@ def attention(
     explicit = isinstance(mask, np.ndarray)
     if len(q) != 1 or k.dtype != v.dtype or (explicit and (mask.ndim, mask.dtype) != (2, bool)):
         return NotImplemented
-    causal, mask = isinstance(mask, str), mask if explicit else None
-    # Only prefill names a causal mask, even for one token (see `KVCache.make_mask`).
-    options: dict[str, Any] = {"causal": causal, "bulk": causal, "sinks": sinks, "mask": mask}
-    return kernels.attention(q[0], k[0], v[0], scale, **options)[None]
+    options: dict[str, Any] = {"causal": False, "mask": mask}
+    if isinstance(mask, str):  # only prefill names it, even for one token (`KVCache.make_mask`)
+        options = {"bulk": True}
+    elif isinstance(mask, Band) and mask.window:
+        options = {"bulk": mask.bulk, "window": mask.window}
+    return kernels.attention(q[0], k[0], v[0], scale, sinks=sinks, **options)[None]
 
 
 def gated_delta(

@@ -7,7 +7,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from pyrite.shared.matrix import Format, Matrix
+from pyrite.shared.matrix import DENSE, Matrix
 from pyrite.worker.cpu import kernels
 
 _NOT_FLOAT = "bool_ int8 int16 int32 int64 uint8 uint16 uint32 uint64".split()  # noqa: SIM905
@@ -35,10 +35,11 @@ class Host(np.ndarray):
     def __matmul__(self, other: Any) -> Any:
         """Routers write `x @ weight.T`, which BLAS would round by the number of rows in `x`."""
         other = to_host(other)
-        if other.ndim != 2 or other.dtype != F32 or not (other.size and other.flags.f_contiguous):
+        transposed = other.ndim == 2 and other.dtype == F32 and other.flags.f_contiguous
+        if not (transposed and self.size and other.size):
             return np.matmul(self, other)
         inputs, outputs = other.shape
-        weights = kernels.bind(Matrix(Format("dense"), outputs, inputs, {"weight": other.T}))
+        weights = kernels.bind(Matrix(DENSE, outputs, inputs, {"weight": other.T}))
         rows = self.reshape(-1, self.shape[-1])
         y = kernels.matmul(rows, [weights], [len(rows)], bulk=False)
         return y.reshape(*self.shape[:-1], -1).view(Host)
@@ -56,6 +57,13 @@ class Host(np.ndarray):
     __isub__ = np.ndarray.__sub__  # type: ignore[assignment]
     __imul__ = np.ndarray.__mul__  # type: ignore[assignment]
     __itruediv__ = np.ndarray.__truediv__  # type: ignore[assignment]
+
+
+class Band(Host):
+    """A causal mask that attention need not read. What is derived from one has no `window`."""
+
+    window = 0
+    bulk = False
 
 
 class _At:

@@ -116,5 +116,9 @@ class MlxBackend:
         buffer[:, :, offset : offset + length] = new
         return buffer
 
+    def band(self, queries: int, span: int, window: int) -> mx.array:
+        rows, columns = mx.arange(span - queries, span)[:, None], mx.arange(span)
+        return (columns <= rows) & (columns > rows - window)
+
     def trim(self) -> None:
         mx.clear_cache()
