@@ -32,7 +32,9 @@ def to_messages(turns: list[Turn], think: tuple[str, str] | None) -> list[Messag
         results = []
         for turn in run:
             waiting = unanswered[turn.tool_call_id]
-            place, name = waiting.popleft() if waiting else (len(calls), "")
+            place, name = waiting[0] if waiting else (len(calls), "")
+            if len(waiting) > 1:  # the last call keeps any further results
+                waiting.popleft()
             identity = {"tool_call_id": _short(turn.tool_call_id), "name": name}
             results.append((place, _message(turn, think) | identity))
         messages += [message for _, message in sorted(results, key=itemgetter(0))]

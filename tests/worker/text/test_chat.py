@@ -66,6 +66,14 @@ def test_results_of_calls_without_ids_come_in_order(tmp_path):
     assert shown == [("weather", "sunny"), ("weather_clock", "noon")]
 
 
+def test_a_call_may_have_several_results(tmp_path):
+    template = "{% for m in messages %}{{ m.name }}={{ m.content }};{% endfor %}"
+    results = [Turn("tool", str(n), tool_call_id=CALLS[n // 2].id) for n in range(3)]
+    chat = Chat([ASK, Turn("assistant", tool_calls=CALLS), *results])
+    shown = re.findall(r"(\w*)=<tool_response>\n(\w+)", Model(tmp_path, template).prompt(chat))
+    assert shown == [("weather", "0"), ("weather", "1"), ("weather_clock", "2")]
+
+
 def test_no_turn_is_lost_to_a_strict_template(tmp_path):
     model = Model(tmp_path, STRICT)
     roles = ["system", "system", "user", "assistant", "assistant", "system", "user"]
