@@ -27,6 +27,8 @@ def main() -> None:
     try:
         line = b"" if sys.stdin.isatty() else sys.stdin.buffer.readline()
         setup = msgspec.json.decode(line, type=jobs.Setup)
+    except msgspec.ValidationError:
+        sys.exit("Pyrite's version changed while the service ran, so start the service again")
     except msgspec.DecodeError:
         raise click.UsageError("Workers are started by `pyrite-daemon run --workers N`.") from None
     exit_with_parent()
