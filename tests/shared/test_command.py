@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from pyrite.tools.cli import main
+
 
 @pytest.mark.parametrize("name", ["pyrite-client", "pyrite-daemon", "pyrite-tools"])
 def test_help_is_light_and_its_completion_line_works(name):
@@ -20,3 +22,8 @@ def test_help_is_light_and_its_completion_line_works(name):
     script = f"{done.stdout.splitlines()[-1]}; declare -F"
     defined = subprocess.run(["bash", "-c", script], env=env, capture_output=True, text=True)
     assert f"_{name.replace('-', '_')}_completion" in defined.stdout
+
+
+def test_each_tool_has_help_of_its_own():
+    for command in main.commands.values():
+        assert command.help == command.callback.__doc__

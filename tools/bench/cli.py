@@ -14,7 +14,7 @@ from pyrite.shared.command import ModelName, Size
 from pyrite.shared.errors import PyriteError
 
 _TOKENS = 1 << 20
-_command = click.command(context_settings={"show_default": True})
+_command = partial(click.command, context_settings={"show_default": True})
 _text = click.option(
     "--text",
     type=click.Path(path_type=Path),
@@ -34,7 +34,7 @@ def _clean_up_on_signals() -> None:
         signal.signal(number, lambda number, _: sys.exit(128 + number))
 
 
-@_command
+@_command()
 @click.argument("model", type=ModelName())
 @click.option("--memory", type=Size(), help="The budget, such as 5GB or 2560MiB.")
 @_text
@@ -60,7 +60,7 @@ def bench(as_json: bool, **options: Any) -> None:
     click.echo(json.dumps(figures) if as_json else describe(figures))
 
 
-@_command
+@_command()
 @click.argument("patterns", metavar="[CASE]...", nargs=-1)
 @click.option(
     "--work",
@@ -131,7 +131,7 @@ def compare(
         raise PyriteError(f"{len(comparison.errors)} of the runs failed. See {log}.")
 
 
-@_command
+@_command()
 @click.argument("model", type=ModelName())
 @click.argument("patterns", metavar="[CASE]...", nargs=-1)
 @click.option("--memory", type=Size(), help="The service's budget.  [default: a third of RAM]")
@@ -153,7 +153,7 @@ def timings(model: str, patterns: tuple[str, ...], memory: int | None) -> None:
             click.echo(line)
 
 
-@_command
+@_command()
 @click.argument("model", type=ModelName())
 @click.argument("others", metavar="[OTHER]...", nargs=-1)
 @_text
@@ -177,7 +177,7 @@ def quality(
         click.echo(line)
 
 
-@_command
+@_command()
 @click.argument("model", type=ModelName())
 @click.option("--memory", type=Size(), default="1500MB", help="The budget, and the cap.")
 @click.option("--minutes", type=click.FloatRange(0.1), default=30)
