@@ -30,6 +30,7 @@ from pyrite.tools.bench.web import Gateway
 
 CONTEXT = 4096
 ANSWER_TOKENS = 8
+POOL_SAMPLE_SECONDS = 0.2
 # Isolated and without site-packages, it takes less memory than any command that it measures.
 _METER = (sys.executable, "-I", "-S", Path(__file__).with_name("meter.py"))
 
@@ -104,6 +105,16 @@ class Rig:
         output = children.run([*self._caches, *_METER, *words], words[0], self.prompt * piped)
         seconds, peak = output.split()
         return Reading(float(seconds), int(peak))
+
+    def command_with_pool(self, template: str) -> Reading:
+        """A command that lends a pool to itself maps it twice, and RSS would count both."""
+
+        def held() -> int:
+            return sum(memory.process_memory(child.pid) for child in psutil.Process().children())
+
+        with memory.Peak(held, POOL_SAMPLE_SECONDS) as peak:
+            seconds, _ = self.command(template)
+        return Reading(seconds, peak.bytes)
 
     def http(self, route: str, body: Callable[[str], dict[str, Any]] | None = None) -> Reading:
         gateway, start = Gateway(self._home), time.perf_counter()

@@ -30,6 +30,12 @@ def _command(line: str, before: Callable[[Rig], None] = Rig.down, *inputs: Any) 
     return Case(partial(Rig.command, template=line), before, *inputs)._replace(fresh=True)
 
 
+def _with_pool(line: str, *inputs: Any) -> Case:
+    return _command(line, Rig.down, *inputs)._replace(
+        step=partial(Rig.command_with_pool, template=line)
+    )
+
+
 def _ask(line: str, before: Callable[[Rig], None] = Rig.up, piped: bool = True) -> Case:
     return Case(partial(Rig.command, template=line, piped=piped), before, *PROMPTS)
 
@@ -82,9 +88,9 @@ CASES: dict[str, Case] = {
     ),
     "tools doctor": _command("pyrite-tools doctor {model}"),
     "tools pack --bits 4": _command("pyrite-tools pack {model} {out} --bits 4", Rig.without_output),
-    "tools simulate": _command(
-        "pyrite-tools simulate {model} --prefill {size} --decode 32", Rig.down, *PROMPTS
+    "tools simulate": _with_pool(
+        "pyrite-tools simulate {model} --prefill {size} --decode 32", *PROMPTS
     ),
 }
 if find_spec("torch"):
-    CASES["tools verify"] = _command("pyrite-tools verify {model}")
+    CASES["tools verify"] = _with_pool("pyrite-tools verify {model}")

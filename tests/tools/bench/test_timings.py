@@ -4,10 +4,13 @@ import sys
 from pathlib import Path
 
 import psutil
+import pytest
 
 from pyrite.shared.sizes import parse_size
 from pyrite.tools.bench import meter
 from pyrite.tools.bench.children import TOOLS
+from pyrite.tools.bench.rig import Rig
+from pyrite.tools.bench.session import temporary_session
 
 
 def timings(model, folder, *options):
@@ -49,3 +52,21 @@ def test_the_meter_counts_the_command_and_not_its_caller():
 
     assert peak(1) < psutil.Process().memory_info().rss / 2
     assert 10**8 < peak(10**8) < 1.3 * 10**8
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has PSS")
+def test_a_pool_that_is_mapped_twice_counts_once(tiny_model, monkeypatch):
+    code = (
+        "import mmap, os, time; fd = os.memfd_create('pool'); os.ftruncate(fd, 10**8); "
+        "maps = [mmap.mmap(fd, 0) for _ in range(2)]; [m[::4096] for m in maps]; time.sleep(1.5)"
+    )
+    children = psutil.Process.children  # other tests' services are children of this process too
+    theirs = set(psutil.Process().children())
+    monkeypatch.setattr(
+        psutil.Process,
+        "children",
+        lambda *a, **k: [c for c in children(*a, **k) if c not in theirs],
+    )
+    with temporary_session({"model": str(tiny_model("granite_bf16"))}) as session:
+        reading = Rig(session).command_with_pool(f'{{python}} -I -S -c "{code}"')
+    assert 10**8 < reading.process_bytes < 1.5 * 10**8
