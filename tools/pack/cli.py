@@ -7,7 +7,6 @@ from typing import Any
 import click
 
 from pyrite.shared.command import ModelName
-from pyrite.shared.errors import PyriteError
 from pyrite.shared.sizes import format_size
 
 
@@ -58,9 +57,9 @@ def pack(model: str, out: Path, bits: int | None, lossless: bool) -> None:
 
             size = packer.pack(source, out, form, report)
         except KeyboardInterrupt:
-            raise PyriteError(
-                f"Interrupted. Repeat the command to go on from here, or delete {out}."
-            ) from None
+            bar.stop()
+            click.echo(f"Interrupted. Repeat the command to go on, or delete {out}.", err=True)
+            raise
     click.echo(
         f"Packed {format_size(task.completed)} of weights into {format_size(size)} "
         f"({size / task.completed:.1%}). To use it:\n"

@@ -143,6 +143,11 @@ def test_wrong_options(source, tmp_path, options):
     assert contents(tmp_path) == {}
 
 
-def test_ctrl_c_says_how_to_go_on(source, tmp_path, monkeypatch):
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: signal.default_int_handler(0, None))
-    assert_refused(run(source, tmp_path), "Repeat the command")
+def test_ctrl_c_says_how_to_go_on_and_ends_a_loop_of_the_shell(source, tmp_path):
+    script = (
+        "import shutil, signal; from pyrite.tools.cli import main; "
+        "shutil.disk_usage = lambda _: signal.default_int_handler(0, None); main()"
+    )
+    command = [sys.executable, "-c", script, "pack", source, tmp_path]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == -signal.SIGINT and "Repeat the command" in done.stderr
