@@ -12,7 +12,6 @@ from pyrite.shared.errors import PyriteError
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 _TOKENS = click.IntRange(1, 1 << 20)
-_PLOTS = (".png", ".svg", ".pdf")
 
 
 @click.command(context_settings={"show_default": True})
@@ -32,7 +31,7 @@ _PLOTS = (".png", ".svg", ".pdf")
 @click.option("--prefill", type=_TOKENS, default=512, metavar="N", help="Tokens of prompt.")
 @click.option("--decode", type=_TOKENS, default=128, metavar="N", help="Tokens after it.")
 @click.option("--disk", type=Size(), help="Bytes a second, such as 4.5GB.  [default: measured]")
-@click.option("--plot", type=_FILE, help="Also draw the curves, in a PNG, SVG or PDF file.")
+@click.option("--plot", type=_FILE, help="Also draw the curves, in a file such as curves.png.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
 def simulate(model: str | None, plot: Path | None, as_json: bool, **options: Any) -> None:
     """Show what more memory would buy.
@@ -64,8 +63,11 @@ def _check_outputs(save: Path | None, plot: Path | None) -> None:
     """Before the recording, which can take many minutes."""
     if plot and not find_spec("matplotlib"):
         raise PyriteError("--plot needs matplotlib. Install Pyrite with its `plot` extra.")
-    if plot and plot.suffix.lower() not in _PLOTS:
-        raise PyriteError(f"Cannot draw {plot}. End its name in one of {', '.join(_PLOTS)}.")
+    if plot and plot.suffix:
+        from matplotlib.backend_bases import FigureCanvasBase
+
+        if plot.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
+            raise PyriteError(f"Cannot draw {plot}. End its name in .png, .svg, .pdf or the like.")
     for path in filter(None, (save, plot)):
         if not os.access(path.parent, os.W_OK):
             raise PyriteError(f"Cannot write in {path.parent}. Make that folder, or name another.")

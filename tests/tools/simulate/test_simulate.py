@@ -69,6 +69,15 @@ def test_a_damaged_or_foreign_trace_is_refused(tiny_model, tmp_path):
         routing.load(path, index)
 
 
+def test_any_picture_that_matplotlib_writes_is_accepted(tiny_model, tmp_path):
+    model, trace, plot = tiny_model("granite_bf16"), tmp_path / "trace", tmp_path / "plot.JPG"
+    layers = len(Index(model).experts)
+    routing.save(routing.Trace(np.tile(np.uint16([0, 1]), (6, layers, 1)), 4, 1e9), trace)
+    options = ["simulate", model, "--trace", trace, "--plot", plot, "--disk=1GB", "--memory=1GB"]
+    assert CliRunner().invoke(main, map(str, options)).exit_code == 0
+    assert plot.read_bytes().startswith(b"\xff\xd8")
+
+
 @pytest.mark.parametrize(
     ("option", "cause"),
     [
