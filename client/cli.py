@@ -85,7 +85,8 @@ def chat(
 
         converse(talk, client.start(**service).model, service)
         return
-    typed = decode(os.fsencode(" ".join(word for word in prompt if word != "-")))
+    typed = " ".join(word for word in prompt if word != "-")
+    typed = decode(typed.encode(errors="surrogateescape"))  # finds what the locale could not read
     piped = read_piped(required=not prompt or "-" in prompt)
     # The document goes first, so that another question about it finds it in the prefix cache.
     question = "\n\n".join(part for part in (piped, typed) if part.strip())

@@ -34,7 +34,8 @@ class Talk:
         try:
             with closing(events), Spinner("Waiting for the model") as spinner:
                 for event in events:
-                    if isinstance(event, Progress):
+                    # It also comes between slow tokens, where it would hide their count.
+                    if isinstance(event, Progress) and not (text or reasoning):
                         spinner.text = reading(event)
                     elif isinstance(event, Delta) and event.text:
                         text.append(event.text)

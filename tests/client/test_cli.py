@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -45,6 +46,18 @@ def test_input_that_cannot_be_answered(home):
     assert refused(client(home, "chat", input=os.urandom(100_000).hex().encode()), "too long")
     assert refused(client(home, "chat", "--resume", "typo"), "no chat")
     assert refused(client(home, "chat", "caf\udce9"), "not UTF-8")
+
+
+def test_a_prompt_is_read_in_the_encoding_of_the_locale(home, tmp_path, monkeypatch):
+    make = ["localedef", "-f", "ISO-8859-1", "-i", "POSIX", tmp_path / "latin"]
+    if shutil.which("localedef"):
+        subprocess.run(make, capture_output=True)
+    if not (tmp_path / "latin" / "LC_CTYPE").exists():
+        pytest.skip("a Latin-1 locale cannot be made here")
+    monkeypatch.setenv("LOCPATH", str(tmp_path))
+    monkeypatch.setenv("LC_ALL", "latin")
+    assert client(home, *CHAT, "caf\udce9").returncode == 0
+    assert asked(home) == ["café"]
 
 
 def test_an_idle_input_is_not_waited_for(home):
