@@ -22,7 +22,7 @@ class Progress(Message):
 
     done: int  # cached tokens included
     total: int
-    waiting: bool = False  # other requests have had the worker for the last second
+    waiting: bool = False  # the worker is busy with other requests
 
 
 class Candidate(Struct):

@@ -12,8 +12,8 @@ if TYPE_CHECKING:
     from pyrite.tools.doctor.forecast import Forecast
 
 _CAVEAT = (
-    "Decode speeds are estimated from the two bandwidths alone, so a slow processor gives less.\n"
-    "`pyrite-tools bench` measures them."
+    "Decode speeds are estimated from the two bandwidths alone, so a slow processor\n"
+    "gives less. `pyrite-tools bench` measures them."
 )
 
 
