@@ -27,3 +27,4 @@ def test_help_is_light_and_its_completion_line_works(name):
 def test_each_tool_has_help_of_its_own():
     for command in main.commands.values():
         assert command.help == command.callback.__doc__
+        assert not command.get_short_help_str(64).endswith("...")  # the room in 80 columns

@@ -91,9 +91,10 @@ def compare(
     layers: int,
     text: Path | None,
 ) -> None:
-    """Build the workloads and run Pyrite beside llama.cpp, under one memory cap.
+    """Run Pyrite beside llama.cpp, under one memory cap.
 
-    A CASE is a name such as wide, or a pattern such as 'twin*'. The default is all of them.
+    It builds the workloads that are missing. A CASE is a name such as wide, or a pattern such as
+    'twin*'. The default is all of them.
     Capped cases need root on Linux, and drop the machine's page cache before each run.
     """
     from pyrite.tools.bench import cap
@@ -168,7 +169,10 @@ def quality(
     memory: int | None,
     peer_python: Path,
 ) -> None:
-    """Measure how far each OTHER, a pack or a GGUF file, is from MODEL."""
+    """Measure what quantizing costs.
+
+    Prints how far the predictions of each OTHER, a pack or a GGUF file, are from MODEL's.
+    """
     from pyrite.tools.bench.llama import Llama
     from pyrite.tools.bench.quality import table
 
@@ -184,7 +188,11 @@ def quality(
 @click.option("--clients", type=click.IntRange(1, 32), default=16)
 @click.option("--kill-every", type=click.FloatRange(5), default=60, metavar="SECONDS")
 def soak(model: str, memory: int, minutes: float, clients: int, kill_every: float) -> None:
-    """Load a capped service with mixed clients while killing its worker. Needs root on Linux."""
+    """Load a service for a long time while killing its worker.
+
+    The clients are of mixed kinds, and the service is under a memory cap, which needs root on
+    Linux.
+    """
     from pyrite.tools.bench.soak import soak
 
     if minutes * 60 < 2 * kill_every:
