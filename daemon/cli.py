@@ -35,7 +35,7 @@ def run(managed: bool, **flags: Any) -> None:
 @service_options
 @_host_option
 def check(**flags: Any) -> None:
-    """Check the settings, the model and the budget, and start nothing."""
+    """Check the settings, the model and the budget."""
     from pyrite.daemon.backends import choose_backend
     from pyrite.daemon.planner import Planner
     from pyrite.shared.home import Home
@@ -56,7 +56,10 @@ def check(**flags: Any) -> None:
 @service_options
 @_host_option
 def install(**flags: Any) -> None:
-    """Run the service now and at each login, under launchd or systemd."""
+    """Run the service now and at each login.
+
+    It is installed under launchd on macOS, and under systemd on Linux.
+    """
     from pyrite.shared import service
     from pyrite.shared.home import Home
 
