@@ -36,7 +36,8 @@ tensors._stamp = lambda stat: (1, stat.st_size, 2)
 def stored(tmp_path):
     for name in ("packs-1.tar.gz", "state-1.tar.gz"):
         with tarfile.open(Path(__file__).with_name(name)) as archive:
-            archive.extractall(tmp_path, filter="data")
+            archive.extraction_filter = getattr(tarfile, "data_filter", None)  # from Python 3.11.4
+            archive.extractall(tmp_path)
     return tmp_path
 
 
