@@ -9,11 +9,11 @@ import numpy as np
 
 from pyrite.shared.blocks import Layout
 from pyrite.shared.errors import PyriteError
-from pyrite.shared.sizes import MiB
+from pyrite.shared.sizes import PAGE, MiB, round_up
 
 THREADS = 8  # fewer leave the disk idle while they wait for a core that the worker has
-# Large enough to reach a disk's bandwidth, and small enough that a wrong guess stops quickly.
-CHUNK = 2 * MiB
+# Large reads reach a disk's bandwidth. A block is read in halves, so that a wrong guess can stop.
+LEAST_CHUNK, MOST_CHUNK = 2 * MiB, 8 * MiB
 
 
 class Read:
@@ -23,13 +23,14 @@ class Read:
         self, layout: Layout, memory: np.ndarray, done: Callable[["Read"], None], urgent: bool
     ) -> None:
         self.layout, self.memory, self.done, self.urgent = layout, memory, done, urgent
+        chunk = min(max(round_up(layout.size // 2, PAGE), LEAST_CHUNK), MOST_CHUNK)
         self.chunks = deque(
-            (run.file, run.offset + start, run.at + start, min(CHUNK, run.length - start))
+            (run.file, run.offset + start, run.at + start, min(chunk, run.length - start))
             for run in layout.runs
-            for start in range(0, run.length, CHUNK)
+            for start in range(0, run.length, chunk)
         )
         # A demand cannot overtake what the disk already has, so guesses queue only about a block.
-        self.guess_depth = max(2, layout.size // CHUNK)
+        self.guess_depth = max(2, len(self.chunks))
         self.in_flight = 0
         self.bytes_read = 0
         self.cancelled = False
