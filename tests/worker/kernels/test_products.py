@@ -65,6 +65,7 @@ CASES = {
     "3-bit": lambda: affine(21, 96, 3, 32, np.float32),
     "4-bit": lambda: affine(70, 192, 4, 64),
     "8-bit": lambda: affine(21, 384, 8, 128, np.float16),
+    "4-bit-fixed": lambda: affine(70, 384, 4, 64),
     "mxfp4": lambda: mxfp4(21, 160),
     "fp8-ragged": lambda: fp8(140, 200, 128, 128, np.float32),
 }
@@ -115,12 +116,24 @@ def test_matmul_is_right_and_each_row_is_independent(name, bulk):
     weights = kernels.bind(guarded(matrix))
     found = kernels.matmul(x, [weights] * len(counts), counts, bulk)
     rounded = bulk and name not in ("f16", "f32-ragged", "3-bit")
-    assert_close(found, x @ exact.T, 6e-3 if rounded else 3e-6)
+    assert_close(found, x @ exact.T, 6e-3 if rounded else 3e-5 if "fixed" in name else 3e-6)
     assert np.array_equal(product(x, matrix, bulk), found)
     assert np.array_equal(product(x[40:41], matrix, bulk), found[40:41])
     start = min(3 * matrix.format.tile_rows, matrix.rows - 1) // matrix.format.tile_rows
     start *= matrix.format.tile_rows
     assert np.array_equal(product(x, matrix.cut(start, matrix.rows), bulk), found[:, start:])
+
+
+@pytest.mark.parametrize("dtype", [BF16, np.float16])
+@pytest.mark.parametrize("group", [32, 64, 128])
+def test_fixed_point_follows_the_size_of_the_activations(group, dtype):
+    matrix, exact = affine(9, 256, 4, group, dtype)
+    x = normal(6, 256) * np.float32([[1e-20], [1e20], [0], [1], [1], [1]])
+    x[3, 5], x[4, 200], x[5, 7] = -1e4, np.nan, np.inf
+    found = np.concatenate([product(token[None], guarded(matrix), False) for token in x])
+    for token in range(4):
+        assert_close(found[token], x[token] @ exact.T, 5e-5)
+    assert not np.isfinite(found[4:]).any()
 
 
 @pytest.mark.parametrize("bulk", [False, True])

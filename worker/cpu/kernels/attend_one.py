@@ -103,8 +103,8 @@ def _score(
         rows = [keys.at(minimum(first + i, count - 1)) for i in range(height)]
         with when(cold):
             for i in range(height):
-                keys.at(first + i + KEYS_AHEAD).prefetch(heads.key_size * element, level=2)
-                values.at(first + i).prefetch(heads.value_size * element, level=2)
+                keys.at(first + i + KEYS_AHEAD).prefetch(heads.key_size * element)
+                values.at(first + i).prefetch(heads.value_size * element)
         totals = [[Variable(filled()) for _ in rows] for _ in queries]
         for col, length in spans(heads.key_size):
             vectors = [widen(row.load(col, count=length)) for row in rows]

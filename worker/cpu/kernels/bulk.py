@@ -61,7 +61,7 @@ def _strip(
 
     def fetch_next_strip(word: Value) -> None:
         per_word = height * (1 + paired)
-        weights.prefetch(first + height, word * per_word, STRETCH * per_word, level=2)
+        weights.prefetch(first + height, word * per_word, STRETCH * per_word)
 
     done, count = Variable(0), ceil_div(piece.tokens, LANES)
     for _ in repeat(lambda: done.value < count):

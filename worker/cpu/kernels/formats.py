@@ -41,6 +41,8 @@ E2M1 = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0]
 # Gives a step of a row's weights, from a column and the number that are left, as vectors of any
 # float. Steps must be taken in order.
 Row = Callable[[Index, Index], list[Value]]
+# Adds such a step, times the same step of each token, to that token's total.
+Adder = Callable[[Index, Index, list[Variable]], None]
 
 
 class Encoding(NamedTuple):
@@ -88,11 +90,11 @@ class Reader:
     def start(self, role: str, row: Value) -> Pointer:
         return self.data[role].view(U8) + row * (self.cols * self.bits()[role] // 8)
 
-    def prefetch(self, row: Value, offset: Index, count: int, level: int, ahead: int = 0) -> None:
+    def prefetch(self, row: Value, offset: Index, count: int, ahead: int = 0) -> None:
         """Asks for `count` weights, `offset` weights and `ahead` bytes past the start of `row`."""
         for role, bits in self.bits().items():
             start = self.start(role, row) + ahead + offset * bits // 8
-            start.prefetch(ceil_div(count * bits, 8), level)
+            start.prefetch(ceil_div(count * bits, 8))
 
     def scale(self, role: str, index: Value) -> Value:
         stored = self.data[role][index]

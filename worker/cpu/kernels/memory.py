@@ -62,9 +62,12 @@ class Pointer:
             name = f"llvm.masked.store.v{value.lanes}{llvm_type(self.kind).intrinsic_name}.p0"
             call(name, None, value, address, constant(1, I32), mask)
 
-    def prefetch(self, size: int = 1, level: int = 1) -> None:
-        """Asks for `size` bytes in the cache of that level. Any address is harmless."""
-        read, locality, data = (constant(number, I32) for number in (0, 4 - level, 1))
+    def prefetch(self, size: int) -> None:
+        """Asks for `size` bytes in the L2 cache. Any address is harmless.
+
+        Asking for them in L1 streams weights a fifth more slowly on Zen 4.
+        """
+        read, locality, data = (constant(number, I32) for number in (0, 2, 1))
         for offset in range(0, size, LINE):
             call("llvm.prefetch.p0", None, (self.view(U8) + offset).address, read, locality, data)
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from pyrite.shared.matrix import Matrix
 from pyrite.worker.cpu.kernels import bulk as bulk_kernels
-from pyrite.worker.cpu.kernels import streaming
+from pyrite.worker.cpu.kernels import fixed, streaming
 from pyrite.worker.cpu.kernels.formats import Encoding
 from pyrite.worker.cpu.kernels.target import LANES
 from pyrite.worker.cpu.kernels.tiles import word_count
@@ -73,7 +73,10 @@ def _packed(counts: Sequence[int]) -> bytes:
 def _streaming(
     encoding: Encoding, x: np.ndarray, matrices: bytes, counts: Sequence[int], out: np.ndarray
 ) -> None:
-    streaming.multiply(encoding, bool(max(counts) <= 1))(x, matrices, _packed(counts), out)
+    if rounded := fixed.suits(encoding, x.shape[1]):
+        given, x = x, np.empty_like(x)
+        fixed.round_tokens()(given, x)
+    streaming.multiply(encoding, bool(max(counts) <= 1), rounded)(x, matrices, _packed(counts), out)
 
 
 def _untransposed(

@@ -31,6 +31,7 @@ from pyrite.worker.cpu.kernels.values import (
 )
 
 LOG2_E = math.log2(math.e)
+ROUNDER = 1.5 * 2**23  # added to a small float32, it leaves the nearest integer in the low bits
 
 
 class _BFloat(ir.Type):
@@ -79,6 +80,12 @@ def dot_pairs(a: Value, b: Value, total: Value) -> Value:
     """`total` plus, in each lane, the dot product of two pairs of bfloat16."""
     pairs = [current().body.bitcast(each.ir, _PAIRS) for each in (a, b)]
     return intrinsic("x86.avx512bf16.dpbf16ps.512", total, total, *pairs)
+
+
+def dot_words(a: Value, b: Value) -> Value:
+    """In each int32 lane, the dot product of two pairs of signed 16-bit words."""
+    products = a.cast(I32, signed=True) * b.cast(I32, signed=True)
+    return products.pick(range(0, a.lanes, 2)) + products.pick(range(1, a.lanes, 2))
 
 
 def apply_to_codes(function: Callable[[Value], Value], codes: Value, bits: int) -> Value:
@@ -190,7 +197,7 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
 def exp2(x: Value) -> Value:
     """2 ** x for x up to 127, within 3e-7. It is exactly 1 at 0, and exactly 0 below -127."""
     x = maximum(x, -127.0)
-    shift = 1.5 * 2**23 + 127  # adding it leaves the biased, rounded exponent in the low bits
+    shift = ROUNDER + 127  # with the exponent's bias
     whole = x + shift
     series = [math.log(2) ** n / math.factorial(n) for n in range(7)]
     return _polynomial(x - (whole - shift), series) * (whole.view(I32) << 23).view(F32)
