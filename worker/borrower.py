@@ -126,10 +126,12 @@ class Borrower:
                 raise PyriteError(message.message, "storage")
             if isinstance(message, messages.Ready):
                 arrived += [block for block, _ in message.slots]
-            # The daemon reads only so far ahead, so even without overlap the wait must end.
-            more = wire.has_input(self.socket) if self.overlap else self.socket.poll(50)
-            if len(arrived) == most or not more:
+            if len(arrived) == most or not self._more_to_come():
                 return arrived
+
+    def _more_to_come(self) -> bool:
+        # The daemon reads only so far ahead, so even without overlap the wait must end.
+        return wire.has_input(self.socket) if self.overlap else bool(self.socket.poll(50))
 
     def _receive(self) -> wire.Message:
         start = time.perf_counter()

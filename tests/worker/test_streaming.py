@@ -3,8 +3,10 @@
 import mlx.core as mx
 import numpy as np
 import pytest
+import zmq
 
 from pyrite.shared.errors import PyriteError
+from pyrite.shared.pool_messages import Need
 from pyrite.worker.runtime import Feed
 from support import tiny
 from support.headers import rewrite_header
@@ -31,6 +33,14 @@ def test_logits_are_bit_identical_whatever_the_pool(tiny_model, name, backend):
             for runtime.borrower.overlap in (True, False)[: 1 + (options["slots"] == 7)]:
                 np.testing.assert_array_equal(logits(runtime), expected)
             wait_for(lambda: lender.cache.pinned == 0)
+
+
+def test_without_overlap_nothing_is_awaited_after_the_last_block(tiny_model, monkeypatch):
+    with embedded(tiny_model("granite_bf16"), slots=7) as (runtime, _), monkeypatch.context() as m:
+        m.setattr(zmq.Socket, "poll", lambda *_: pytest.fail("It waited for more."))
+        runtime.borrower.overlap, computed = False, []
+        runtime.borrower.apply(Need([0]), computed.extend)
+        assert computed == [0]
 
 
 @pytest.mark.parametrize("backend", ["cpu", "mlx"])
