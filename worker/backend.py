@@ -17,7 +17,7 @@ class Backend(Protocol):
     bulk: bool  # set while a pass is prefill
 
     def prepare(self, model: Any, samples: Sequence[Matrix]) -> None:
-        """Fit a loaded model to this back end. `samples` has a few rows of each format."""
+        """Fit a loaded model to this back end. `samples` has a row of each format and width."""
 
     def array(self, values: np.ndarray) -> Array: ...
 

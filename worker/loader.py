@@ -169,7 +169,7 @@ class Loader:
     def _samples(self) -> list[Matrix]:
         experts = [m for layer in self._index.experts.values() for m in layer[0].values()]
         kinds = {
-            (stored.format, *(tensor.dtype for tensor in stored.tensors.values())): stored
+            (stored.format, stored.cols, *(each.dtype for each in stored.tensors.values())): stored
             for stored in (*self._index.matrices.values(), *experts)
         }
         return [stored.cut(0, 1).read() for stored in kinds.values()]

@@ -153,6 +153,14 @@ def test_bias_and_strided_activations(bulk):
     assert_close(product(x, guarded(matrix), bulk), x @ exact.T + bias.astype(np.float64), 3e-6)
 
 
+def test_fixed_point_with_a_bias_beside_another_format():
+    (first, exact), (second, other) = affine(13, 128, 4, 64), dense(13, 128)
+    first.arrays["bias"] = bias = normal(13)
+    x = normal(5, 128)
+    found = kernels.matmul(x, [kernels.bind(first), kernels.bind(second)], [3, 2], False)
+    assert_close(found, np.concatenate([x[:3] @ exact.T + bias, x[3:] @ other.T]), 3e-5)
+
+
 def test_more_tokens_than_one_block():
     matrix, exact = dense(9, 4096)
     x = normal(300, 4096)
