@@ -1,4 +1,4 @@
-"""How each weight format is read. Every product is written once, over these readers."""
+"""How each weight format is read. Every product but that in `fixed` is built on these readers."""
 
 from collections.abc import Callable
 from typing import ClassVar, NamedTuple
