@@ -9,7 +9,7 @@ from contextlib import closing
 import zmq
 
 from pyrite.shared.errors import PyriteError
-from pyrite.shared.events import Done, Event, Failure, Tokens
+from pyrite.shared.events import Done, Event, Failure, Forgotten, Tokens
 from pyrite.shared.home import Home
 from pyrite.shared.lock import daemon_pid
 from pyrite.shared.requests import GetStatus, Request
@@ -108,7 +108,7 @@ class _Exchange:
             return None
         if isinstance(answer, Failure):
             raise PyriteError(answer.message, answer.code)
-        self.ended = isinstance(answer, Done | Tokens | Status)
+        self.ended = isinstance(answer, Done | Tokens | Forgotten | Status)
         return answer
 
     def seconds_left(self) -> float | None:

@@ -22,7 +22,7 @@ MAX_UNREAD_EVENTS = 50_000  # after which a client that does not read is dropped
 class Job:
     id: int
     client: bytes
-    request: requests.Generate | requests.Tokenize
+    request: requests.Generate | requests.Tokenize | requests.Forget
     worker: bytes | None = None
     started: float = field(default_factory=time.monotonic)
     prompt_tokens: int = 0
@@ -62,6 +62,13 @@ class Dispatcher:
             request = wire.decode(frames[-1], requests.Request)
             if isinstance(request, requests.GetStatus):
                 self._send(client, self._status(request.heat))
+            elif isinstance(request, requests.Forget) and not self._workers:
+                self._send(client, events.Forgotten())
+            elif isinstance(request, requests.Forget):
+                for worker in self._workers:
+                    job = Job(next(self._ids), client, request, worker)
+                    self.jobs[job.id] = job
+                    self._tell(worker, jobs.Start(job.id, request))
             else:
                 self._accept(client, request)
         except PyriteError as error:

@@ -8,9 +8,11 @@ import threading
 import time
 
 from pyrite.daemon.children import Child
+from pyrite.daemon.lender import Lender
 from pyrite.daemon.mailbox import Mailbox
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.home import Home
+from pyrite.shared.plan import Plan
 from pyrite.shared.settings import DEFAULT_PORT, Settings
 
 log = logging.getLogger(__name__)
@@ -19,7 +21,10 @@ RESTART_GAP_SECONDS = 1.0
 
 
 class Gateway:
-    def __init__(self, settings: Settings, home: Home, mailbox: Mailbox) -> None:
+    def __init__(
+        self, settings: Settings, plan: Plan, home: Home, lender: Lender, mailbox: Mailbox
+    ) -> None:
+        self.fault: str | None = None
         self._settings, self._home, self._mailbox = settings, home, mailbox
         self._listener = _listen(settings)
         host, port = self._listener.getsockname()[:2]
@@ -34,6 +39,9 @@ class Gateway:
             command = ["pyrite.client.gateway", str(fd)]
             self.child = Child(command, self._settings, fd, self._home, self._mailbox, self._exited)
             self._started = time.monotonic()
+
+    def tick(self) -> None:
+        pass
 
     def finish(self) -> None:
         self._finishing = True

@@ -18,6 +18,7 @@ LEAST_SLOTS = 4
 CHUNK = 1024
 # Each chunk reads nearly every expert that is not in the pool, so fewer chunks are faster.
 LONG_CHUNK = 4096
+GATEWAY_LEASE = 56 * MiB
 
 # Measured on Linux, with the libraries' own pages.
 SERVICE_BYTES = 100 * MiB  # the daemon, the gateway and one terminal client
@@ -91,6 +92,7 @@ class Planner:
             trunk=trunk,
             pool=pool,
             lease_limit=lease_limit,
+            gateway_limit=GATEWAY_LEASE,
             context=context,
             chunk=CHUNK,
             long_chunk=CHUNK if memory >= self.maximum(context) else LONG_CHUNK,

@@ -42,8 +42,8 @@ class Service:
         planner = Planner(self._index, *choose_backend(settings.backend), settings.workers)
         self._plan = planner.plan(settings.memory, settings.context)
         self._mailbox = Mailbox()
-        self._gateway = Gateway(settings, home, self._mailbox)
         self._lender = Lender(self._index, self._plan, home.address("pool"), self._mailbox)
+        self._gateway = Gateway(settings, self._plan, home, self._lender, self._mailbox)
         self._workers = Workers(home, self._setup, self._lender, self._mailbox, self._stop)
         self._dispatcher = Dispatcher(home.address("clients"), self._workers.tell, self._status)
         hot = home.folder("hot") / f"{self._index.checkpoint.fingerprint[:32]}.json"
@@ -103,6 +103,7 @@ class Service:
 
     def _tick(self) -> None:
         self._workers.tick()
+        self._gateway.tick()
         self._lender.tick()
         plan, before = self._plan, self._lender.yielded
         yielded = next_yield(before, plan.pool, spare_memory(plan.memory), pressure_level())
@@ -165,7 +166,7 @@ class Service:
             pool=lender.status(),
             workers=workers.status(),
             requests=[j.status(pids.get(j.worker or b"")) for j in self._dispatcher.jobs.values()],
-            fault=lender.fault,
+            fault=lender.fault or self._gateway.fault,
             heat=self._heat() if heat else [],
         )
 

@@ -59,9 +59,13 @@ class Tokens(Message):
     tokens: list[int]
 
 
+class Forgotten(Message):
+    pass
+
+
 class Failure(Message):
     code: Code
     message: str
 
 
-Event = Accepted | Progress | Delta | Done | Tokens | Failure
+Event = Accepted | Progress | Delta | Done | Tokens | Forgotten | Failure

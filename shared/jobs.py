@@ -2,7 +2,7 @@
 
 from pyrite.shared.events import Event
 from pyrite.shared.plan import Plan
-from pyrite.shared.requests import Generate, Tokenize
+from pyrite.shared.requests import Forget, Generate, Tokenize
 from pyrite.shared.wire import Message
 
 
@@ -19,7 +19,7 @@ class Setup(Message):
 
 class Start(Message):
     id: int
-    request: Generate | Tokenize
+    request: Generate | Tokenize | Forget
 
 
 class Cancel(Message):

@@ -40,6 +40,7 @@ class Plan(Struct, frozen=True):
     trunk: int
     pool: int
     lease_limit: int  # for each worker
+    gateway_limit: int  # what the gateway may lease, for bodies and answers
     context: int
     chunk: int  # the tokens that go through the model at once in prefill
     long_chunk: int  # the same while a worker has memory to spare

@@ -44,6 +44,7 @@ class Chat(Message):
     parallel_tool_calls: bool = True
     reasoning: Literal["none", "low", "medium", "high"] | None = None  # None: the model's default
     continue_last: bool = False  # go on with the last, assistant turn instead of opening a new one
+    variables: dict[str, Any] = {}  # for the template; they cannot replace what Pyrite supplies
 
 
 class Raw(Message):
@@ -93,6 +94,8 @@ class Generate(Message):
     feed: list[int] = []  # for benchmarks: take these tokens in place of sampled ones
     overlap: bool = True  # for benchmarks: False reads a layer, then computes it, with no lookahead
     reuse: bool = True  # start from a cached prefix, and cache this one
+    save: bool = True  # False keeps this request's KV cache off the disk
+    chat: str = ""  # the saved chat that this belongs to, so that deleting it deletes its KV cache
 
 
 class Tokenize(Message):
@@ -107,4 +110,10 @@ class GetStatus(Message):
     heat: bool = False
 
 
-Request = Generate | Tokenize | GetStatus
+class Forget(Message):
+    """Drop KV caches from every worker's memory, unsaved. Answered by `Forgotten`."""
+
+    chat: str = ""  # those of this chat, or else all
+
+
+Request = Generate | Tokenize | GetStatus | Forget

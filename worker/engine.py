@@ -6,7 +6,7 @@ from functools import partial
 import zmq
 
 from pyrite.shared import events, jobs, wire
-from pyrite.shared.requests import Tokenize
+from pyrite.shared.requests import Forget, Tokenize
 from pyrite.worker.prefixes import Prefixes
 from pyrite.worker.runtime import Runtime
 from pyrite.worker.scheduler import Scheduler, failure
@@ -52,7 +52,10 @@ class Engine:
             case jobs.Start(id, request):
                 emit = partial(self._emit, id)
                 try:
-                    if isinstance(request, Tokenize):
+                    if isinstance(request, Forget):
+                        self._prefixes.forget(request.chat)
+                        emit(events.Forgotten())
+                    elif isinstance(request, Tokenize):
                         context = self._runtime.plan.context
                         emit(events.Tokens(self._text.tokenize(request.prompt, context)))
                     else:
@@ -70,7 +73,7 @@ class Engine:
 
     def _emit(self, id: int, event: events.Event) -> None:
         self._outbox.append((id, event))
-        if isinstance(event, events.Done | events.Failure | events.Tokens):
+        if isinstance(event, events.Done | events.Failure | events.Tokens | events.Forgotten):
             self._sequences.pop(id, None)
             self._last_sent.pop(id, None)
         else:

@@ -21,15 +21,18 @@ class Prefixes:
     def nbytes(self) -> int:
         return sum(self._plan.footprint.kv(cache.longest) for cache in self._kept)
 
-    def keep(self, cache: SequenceCache) -> None:
+    def keep(self, cache: SequenceCache, save: bool = True, chat: str = "") -> None:
         if not cache.tokens:
             return
         for old in [old for old in self._kept if cache.reach(old.tokens) == len(old.tokens)]:
             del self._kept[old]
-        self._kept[cache] = self._files.save(cache)
+        self._kept[cache] = self._files.save(cache) if save else iter(())
         most = self._plan.pool * SHARE
         while len(self._kept) > MAX_KEPT or (len(self._kept) > 1 and self.nbytes > most):
             self.evict()
+
+    def forget(self, chat: str) -> None:
+        self._kept.clear()
 
     def evict(self) -> bool:
         """Move the oldest cache from memory to disk. False if there is none."""

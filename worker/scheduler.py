@@ -70,7 +70,7 @@ class Scheduler:
         cache, sequence.cache = sequence.cache, None
         if cache and sequence.request.reuse:
             cache.rewind(len(cache.tokens))
-            self._prefixes.keep(cache)
+            self._prefixes.keep(cache, sequence.request.save, sequence.request.chat)
 
     def step(self) -> Collection[Sequence]:
         """Run one layer of one pass, and return the sequences in it."""

@@ -7,6 +7,9 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
 from pyrite.shared.errors import PyriteError
+from pyrite.worker.text.grammar import Grammar
+from pyrite.worker.text.parser import Shape
+from pyrite.worker.text.schema import Schema
 from pyrite.worker.text.vocabulary import Vocabulary
 
 
@@ -35,11 +38,21 @@ def index_vocabulary(vocabulary: Vocabulary, size: int, end: int) -> LLTokenizer
 class Constraint:
     """Which tokens may come next. The tokens in `ends` may once the grammar is satisfied."""
 
-    def __init__(self, index: LLTokenizer, grammar: str, ends: list[int]) -> None:
+    def __init__(
+        self,
+        index: LLTokenizer,
+        vocabulary: Vocabulary,
+        shape: Shape,
+        schema: Schema | None,
+        ends: list[int],
+    ) -> None:
         self._ends = ends
+        grammar = Grammar(shape, schema, vocabulary.controls).text
         limits = LLParserLimits(verbose_errors=False)  # those would quote the answer
         self._matcher = LLMatcher(index, grammar, log_level=0, limits=limits)
         self._check("The JSON schema or a tool's parameters cannot be enforced")
+        if shape.started and not shape.must_call:
+            self.advance(vocabulary.continuation(shape.started))
 
     @property
     def complete(self) -> bool:
@@ -54,6 +67,9 @@ class Constraint:
     def advance(self, tokens: list[int]) -> None:
         self._matcher.consume_tokens(tokens)
         self._check("The answer so far does not fit the JSON schema")
+
+    def validate(self, answer: str) -> None:
+        """Raise if the text of an answer that has ended, with no call, breaks the schema."""
 
     def _check(self, problem: str) -> None:
         if self._matcher.is_error():

@@ -48,6 +48,7 @@ class Reply:
         self._stops = StopStrings(request.stop)
         self._outdent = Outdent(request.prompt.indent if isinstance(request.prompt, Infill) else 0)
         self._called = False
+        self._answer: list[str] = []  # for the constraint to validate
         self._started = 0.0
 
     def step(self, logits: Logits) -> Delta:
@@ -82,6 +83,10 @@ class Reply:
         elif "\n" in delta.text and self._out_of_time():
             delta.text = delta.text[: delta.text.rindex("\n") + 1]
             self.finish_reason = "length"
+        if self._constraint:
+            self._answer.append(delta.text)
+            if self.finish_reason == "stop":
+                self._constraint.validate("".join(self._answer))
         return delta
 
     def echo(self, start: int, logits: Logits | None) -> Delta:

@@ -13,7 +13,6 @@ from pyrite.shared.files import read_json
 from pyrite.shared.requests import Chat, Generate, Infill, Prompt
 from pyrite.worker.text import infill
 from pyrite.worker.text.chat import ChatTemplate
-from pyrite.worker.text.grammar import Grammar
 from pyrite.worker.text.parser import Shape
 from pyrite.worker.text.reply import Reply
 from pyrite.worker.text.sampler import Defaults, Sampler
@@ -167,12 +166,7 @@ class Text:
     ) -> "Constraint":
         from pyrite.worker.text.constraint import Constraint
 
-        vocabulary = self._vocabulary
-        grammar = Grammar(shape, schema, vocabulary.controls)
-        constraint = Constraint(self._index, grammar.text, sorted(ends))
-        if shape.started and not shape.must_call:
-            constraint.advance(vocabulary.continuation(shape.started))
-        return constraint
+        return Constraint(self._index, self._vocabulary, shape, schema, sorted(ends))
 
     @cached_property
     def _index(self) -> "LLTokenizer":
