@@ -1,24 +1,20 @@
-"""Reading one block of tool calls from an answer that may not be finished yet."""
+"""Reading blocks of tool calls from an answer that may not be finished yet."""
 
-import json
 import re
 import secrets
 from typing import Any
 
 from pyrite.shared.requests import ToolCall
 from pyrite.worker.text.formats import OBJECT, CallFormat, to_json
-from pyrite.worker.text.markers import Incoming, Reading, first_marker
-from pyrite.worker.text.schema import Schema, json_or_text, read_value
+from pyrite.worker.text.incoming import Incoming, Reading
+from pyrite.worker.text.parameters import NAME, NotACall, ParameterReader, Unfinished
+from pyrite.worker.text.schema import Schema, json_or_text, takes
 
-NAME = re.compile(r'[^\s<>\[\]"\\]*')
-KEY = re.compile(r'[^\n<>"]*')
 FIELD = re.compile(r"(\$[a-z_]+)")
-WORD = re.compile(r"[^\s>\]]*[>\]]|[^\s>\]]+")
-JSON_MARK = re.compile(r'\\.|["{}]', re.DOTALL)
+IN_STRING = re.compile(r'[^"\\]*')
+OUTSIDE_STRINGS = re.compile(r'[^"{}<]*')
 
-
-class NotACall(Exception):
-    pass
+Part = ToolCall | str  # a call, or the text of one that cannot be made
 
 
 def triggers(form: CallFormat) -> list[str]:
@@ -27,155 +23,145 @@ def triggers(form: CallFormat) -> list[str]:
     return [re.split(r"(?<=[>\]=])", start, maxsplit=1)[0] for start in starts]
 
 
-def make_call(name: Any, arguments: Any, tools: dict[str, Schema]) -> ToolCall:
+def make_call(name: Any, arguments: Any, tools: dict[str, Schema]) -> ToolCall | None:
+    """The call, if the tool was offered and the arguments are an object or its JSON."""
+    if not isinstance(name, str):
+        return None
+    name = name if name in tools else name.removeprefix("functions.")
+    arguments = _decoded({} if arguments in (None, "") else arguments)
+    if name not in tools or not isinstance(arguments, dict):
+        return None
     try:
-        if isinstance(arguments, str):
-            arguments = json.loads(arguments)
-        text = to_json(arguments)
-        text.encode()  # JSON can spell half of a surrogate pair, which cannot be sent
-    except (ValueError, RecursionError) as error:
-        raise NotACall from error
-    if not (isinstance(name, str) and name in tools and isinstance(arguments, dict)):
-        raise NotACall
+        text = to_json(_unwrapped(arguments, tools[name]))
+    except RecursionError:
+        return None
     return ToolCall(f"call_{secrets.token_hex(12)}", name, text)
 
 
+def _decoded(value: Any) -> Any:
+    return json_or_text(value) if isinstance(value, str) else value
+
+
+def _unwrapped(arguments: dict[str, Any], schema: Schema) -> dict[str, Any]:
+    """Models sometimes put all of the arguments inside one that the tool does not have."""
+    for wrapper in ("arguments", "input"):
+        if arguments.keys() == {wrapper} and not takes(schema, wrapper):
+            inner = _decoded(arguments[wrapper])
+            if isinstance(inner, dict) and inner and all(takes(schema, key) for key in inner):
+                return inner
+    return arguments
+
+
 class BlockReader:
-    """Takes a block from `incoming`. Whitespace between the parts of a format is optional."""
+    """Takes blocks from `incoming`. Whitespace between the parts of a format is optional."""
 
     def __init__(self, incoming: Incoming, form: CallFormat, tools: dict[str, Schema]) -> None:
         self._incoming = incoming
         self._form = form
         self._tools = tools
-        self._taken: list[str] = []
+        self._text_until = 0  # no block starts before this position
 
-    def read(self, only_one: bool) -> Reading[list[ToolCall]]:
-        """The block's calls. If it is no block after all, there are none and nothing is taken."""
-        try:
-            return (yield from self._block(only_one))
-        except NotACall:
-            self._incoming.text = self._since(0) + self._incoming.text
-            return []
+    def read(self, marker: str, only_one: bool) -> Reading[list[Part]]:
+        """The parts of the block at `marker`. With no call among them, what was taken is text."""
+        incoming, start = self._incoming, self._incoming.at
+        if start >= self._text_until:
+            try:
+                parts = yield from self._block(only_one)
+                return parts if any(isinstance(part, ToolCall) for part in parts) else []
+            except NotACall as failure:
+                self._go_back(start, failure)
+        incoming.at += len(marker)
+        return []
 
-    def _block(self, only_one: bool) -> Reading[list[ToolCall]]:
-        form = self._form
+    def _go_back(self, start: int, failure: NotACall) -> None:
+        """A good call may follow a broken one. But a call that is cut off may only quote one."""
+        incoming = self._incoming
+        if not incoming.may_reread() or (isinstance(failure, Unfinished) and incoming.cut_off):
+            self._text_until = incoming.at
+        incoming.rewind(start)
+
+    def _block(self, only_one: bool) -> Reading[list[Part]]:
+        """Models put several calls in one block, and leave it open, whatever their format says."""
+        incoming, form = self._incoming, self._form
         yield from self._expect(form.opening, *form.other_openings)
-        calls = [(yield from self._call())]
-        while not (only_one or (yield from self._accept(form.closing))):
-            if self._incoming.final and not self._incoming.text.strip():
-                break  # a model may end its turn after a whole call and leave the block open
-            if form.separator is None:
-                raise NotACall
-            yield from self._expect(form.separator)
-            calls.append((yield from self._call()))
-        return calls
+        closing = "]" + form.closing if (yield from incoming.accept("[")) else form.closing
+        parts = [(yield from self._call())]
+        while closing and not (only_one and isinstance(parts[-1], ToolCall)):
+            if (yield from incoming.accept(closing, f"}} {closing}", f", {closing}")):
+                break
+            if not closing.startswith("]") and (yield from incoming.comes(', "')):
+                raise NotACall  # a stray brace has closed the object before its last arguments
+            start = incoming.at
+            try:
+                yield from incoming.accept(",")
+                parts.append((yield from self._call()))
+            except NotACall as failure:
+                self._go_back(start, failure)
+                break
+        return parts
 
-    def _call(self) -> Reading[ToolCall]:
-        if self._form.call == OBJECT:
+    def _call(self) -> Reading[Part]:
+        incoming, start = self._incoming, self._incoming.at
+        call_end = self._form.call.partition("$arguments")[2]
+        # A model of any family may fall back on the JSON object that it has seen most often.
+        if self._form.call == OBJECT or (yield from incoming.comes("{")):
             call = yield from self._object()
-            arguments = call.get("arguments", call.get("parameters", {}))
-            return make_call(call.get("name"), arguments, self._tools)
-        name, arguments = "", {}
-        for part in FIELD.split(self._form.call):
+            name, arguments = call.get("name"), call.get("arguments", call.get("parameters"))
+            if self._form.parameter:
+                yield from incoming.accept(call_end)
+        else:
+            name = yield from self._name()
+            if self._form.parameter and not (yield from incoming.comes("{")):
+                schema = self._tools.get(name) or self._tools.get(name.removeprefix("functions."))
+                arguments = yield from ParameterReader(incoming, self._form, schema or {}).read()
+            else:
+                arguments = yield from self._object()
+                self._text_until = incoming.at  # a call in its strings is only quoted
+                yield from self._expect(call_end)
+        return make_call(name, arguments, self._tools) or incoming.between(start, incoming.at)
+
+    def _name(self) -> Reading[str]:
+        """Take all that comes before the arguments."""
+        name = ""
+        for part in FIELD.split(self._form.call.partition("$arguments")[0]):
             if part == "$name":
-                name = yield from self._word(NAME)
-                if name not in self._tools:
-                    raise NotACall
+                name = yield from self._incoming.word(NAME)
             elif part == "$id":
-                yield from self._word(NAME)
-            elif part == "$arguments":
-                reading = self._parameters(name) if self._form.parameter else self._object()
-                arguments = yield from reading
+                yield from self._incoming.word(NAME)
+            elif name and (yield from self._incoming.comes("{")):
+                break  # Mistral's models may leave out [ARGS]
             else:
                 yield from self._expect(part)
-        return make_call(name, arguments, self._tools)
-
-    def _parameters(self, name: str) -> Reading[dict[str, Any]]:
-        start, rest = self._form.parameter.split("$key")
-        before, after = rest.split("$value")
-        arguments = {}
-        while (yield from self._accept(start)):
-            key = (yield from self._word(KEY)).strip()
-            quoted = yield from self._accept(before.replace("$is_string", "true"))
-            if not quoted:
-                yield from self._expect(before.replace("$is_string", "false"))
-            text = yield from self._value(after.strip(), start)
-            if before.endswith("\n"):
-                text = text.removeprefix("\n").removesuffix("\n")
-            if "$is_string" not in before:
-                arguments[key] = read_value(text, key, self._tools[name])
-            else:
-                arguments[key] = text if quoted else json_or_text(text)
-        return arguments
-
-    def _value(self, end: str, next_parameter: str) -> Reading[str]:
-        """Read up to `end`. A value may mention it, so what follows must fit the format too."""
-        start = len(self._taken)
-        call_end = self._form.call.partition("$arguments")[2]
-        while True:
-            at, found = first_marker(self._incoming.text, [end])
-            self._take(at + len(found))
-            if not found:
-                yield from self._more()
-            elif (yield from self._peek(next_parameter, call_end)) is not None:
-                return self._since(start).removesuffix(end)
+        return name
 
     def _object(self) -> Reading[dict[str, Any]]:
         """Find the closing brace, since the JSON library cannot wait for the rest of its input."""
+        incoming = self._incoming
         yield from self._expect("{")
-        start, depth, in_string = len(self._taken), 1, False
+        start, depth, in_string = incoming.at - 1, 1, False
         while depth:
-            if mark := JSON_MARK.search(self._incoming.text):
-                self._take(mark.end())
-                in_string ^= mark[0] == '"'
-                depth += 0 if in_string else (mark[0] == "{") - (mark[0] == "}")
-            else:
-                self._take(len(self._incoming.text.removesuffix("\\")))
-                yield from self._more()
-        try:
-            # Models put real line breaks in strings.
-            return dict(json.loads("{" + self._since(start), strict=False))
-        except (ValueError, RecursionError) as error:
-            raise NotACall from error
+            yield from incoming.span(IN_STRING if in_string else OUTSIDE_STRINGS)
+            mark = yield from self._character()
+            if mark == "<":
+                raise NotACall
+            if mark == "\\":
+                yield from self._character()
+            in_string ^= mark == '"'
+            depth += (mark == "{") - (mark == "}")
+        value = json_or_text(incoming.between(start, incoming.at))
+        if not isinstance(value, dict):
+            raise NotACall
+        return value
 
-    def _word(self, pattern: re.Pattern[str]) -> Reading[str]:
-        while pattern.fullmatch(self._incoming.text.lstrip()):
-            yield from self._more()
-        self._take(len(self._incoming.text) - len(self._incoming.text.lstrip()))
-        word = pattern.match(self._incoming.text)
-        return self._take(word.end() if word else 0)
+    def _character(self) -> Reading[str]:
+        incoming = self._incoming
+        while incoming.at == incoming.size:
+            if incoming.final:
+                raise Unfinished
+            yield
+        incoming.at += 1
+        return incoming.between(incoming.at - 1, incoming.at)
 
     def _expect(self, *literals: str) -> Reading[None]:
-        if not (yield from self._accept(*literals)):
+        if not (yield from self._incoming.accept(*literals)):
             raise NotACall
-
-    def _accept(self, *literals: str) -> Reading[bool]:
-        length = yield from self._peek(*literals)
-        self._take(length or 0)
-        return length is not None
-
-    def _peek(self, *literals: str) -> Reading[int | None]:
-        """The length, as the model wrote it, of the first of `literals` that comes next."""
-        incoming = self._incoming
-        for literal in literals:
-            words = WORD.findall(literal)
-            pattern = re.compile("".join(rf"\s*{re.escape(word)}" for word in words))
-            while not (match := pattern.match(incoming.text)):
-                if incoming.final or not "".join(words).startswith("".join(incoming.text.split())):
-                    break
-                yield
-            if match:
-                return match.end()
-        return None
-
-    def _more(self) -> Reading[None]:
-        if self._incoming.final:
-            raise NotACall
-        yield
-
-    def _take(self, length: int) -> str:
-        self._taken.append(self._incoming.take(length))
-        return self._taken[-1]
-
-    def _since(self, start: int) -> str:
-        return "".join(self._taken[start:])

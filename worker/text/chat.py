@@ -5,7 +5,8 @@ this one can show, and reshape each conversation to fit.
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from itertools import takewhile
 from os.path import commonprefix
 from typing import Any
@@ -14,16 +15,16 @@ from msgspec.structs import replace
 
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.requests import Chat, Tool, ToolCall, Turn
-from pyrite.worker.text import history
-from pyrite.worker.text.calls import NAME
-from pyrite.worker.text.formats import FORMATS, HARMONY, PROMPTED, CallFormat, to_json
+from pyrite.worker.text import history, offered
+from pyrite.worker.text.formats import FORMATS, HARMONY, PROMPTED, CallFormat
 from pyrite.worker.text.history import Message
-from pyrite.worker.text.jinja import compile_template
+from pyrite.worker.text.jinja import Template
 from pyrite.worker.text.parser import Parser, Shape
 
-THINK_TAGS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
+THINK_TAGS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"), ("<|channel>thought", "<channel|>"))
 CUT = "\ufdd2"  # a noncharacter, to find where a template puts the end of a message
-MAX_TURNS = 10_000  # a template is slow, and all other requests wait while it runs
+MAX_TURNS = 10_000  # a template is slow
+SUPPLIED = {"messages", "tools", "add_generation_prompt"}
 
 SYSTEM = Turn("system", "probe-system")
 USER = Turn("user", "probe-user")
@@ -35,19 +36,20 @@ TOOL = Tool("probe_tool", "A probe.", {"type": "object", "properties": {}})
 
 class ChatTemplate:
     def __init__(self, source: str, tokens: dict[str, str], escape: Callable[[str], str]) -> None:
-        self._render = compile_template(source, tokens)
+        self._template = Template(source, tokens)
         self._escape = escape
         self._think = next((tags for tags in THINK_TAGS if tags[1] in source), None)
         fitting = (
             form for form in FORMATS if form.signature in source and self._uses(form, source)
         )
         self.form = next(fitting, PROMPTED)
-        listed = TOOL.name in self._probe([USER], tools=_functions([TOOL]))
-        self._lists_tools = listed and self.form is not PROMPTED
+        listed = TOOL.name in self._probe([USER], tools=offered.functions([TOOL]))
+        self._lists_tools = listed and self.form != PROMPTED
         self._keeps_system = {
             "user": self._shows([SYSTEM, USER]),
             # Mistral's puts the system prompt in the last message, and only if that is the user's.
             "other": self._shows([SYSTEM, USER, ANSWER]),
+            "none": self._shows([SYSTEM]),
         }
         self._keeps_later_system = self._shows([USER, ANSWER, SYSTEM, USER])
         self._keeps_repeats = self._shows([USER, USER, ANSWER, ANSWER, USER])
@@ -58,15 +60,15 @@ class ChatTemplate:
     def render(self, chat: Chat) -> str:
         try:
             _validate(chat)
-            messages, variables = self._prepare(chat)
+            if not chat.continue_last:
+                return self._render(chat, add_generation_prompt=True)
+            last = replace(chat.turns[-1], content=chat.turns[-1].content + CUT)
+            marked = replace(chat, turns=[*chat.turns[:-1], last])
+            text = self._render(marked, add_generation_prompt=False)
         except RecursionError as error:
             raise PyriteError(
-                "A tool's schema or call is nested too deeply. Flatten it."
+                "A tool's schema or a template's variable is nested too deeply. Flatten it."
             ) from error
-        if not chat.continue_last:
-            return self._render(messages=messages, add_generation_prompt=True, **variables)
-        messages[-1]["content"] += CUT
-        text = self._render(messages=messages, add_generation_prompt=False, **variables)
         if CUT not in text:
             raise PyriteError(
                 "The model's chat template cannot continue this assistant message. Leave it out."
@@ -80,14 +82,14 @@ class ChatTemplate:
         others.append(chat.turns[:-1] if chat.continue_last else chat.turns)
         positions = []
         for turns in filter(None, others):
-            messages, variables = self._prepare(replace(chat, turns=turns))
-            other = self._try(messages, **variables)
-            positions.append(len(commonprefix([text, other])))  # noqa: RUF071
+            with suppress(PyriteError):
+                other = self._render(replace(chat, turns=turns), add_generation_prompt=False)
+                positions.append(len(commonprefix([text, other])))  # noqa: RUF071
         return positions
 
     def shape(self, chat: Chat, text: str) -> Shape:
         """What the answer to `chat`, rendered as `text`, may hold."""
-        offered = [] if chat.tool_choice == "none" else chat.tools
+        tools = [] if chat.tool_choice == "none" else chat.tools
         must_call = chat.tool_choice == "required"
         forced = chat.tool_name if must_call else ""
         think, lead, thinking = self._think, self._lead, False
@@ -100,7 +102,7 @@ class ChatTemplate:
             thinking = text.rstrip().endswith(think[0])
         return Shape(
             self.form,
-            tools={tool.name: tool.parameters for tool in offered if forced in ("", tool.name)},
+            tools={tool.name: tool.parameters for tool in tools if forced in ("", tool.name)},
             must_call=must_call,
             only_one=bool(forced) or not chat.parallel_tool_calls,
             think=think,
@@ -110,8 +112,34 @@ class ChatTemplate:
             started=chat.turns[-1].content if chat.continue_last else None,
         )
 
-    def _prepare(self, chat: Chat) -> tuple[list[Message], dict[str, Any]]:
-        tools = _functions([] if chat.tool_choice == "none" else chat.tools)
+    def _render(self, chat: Chat, add_generation_prompt: bool) -> str:
+        """An agent resends its history, so one refusal would end its thread. Try plainer forms."""
+        messages, tools = self._prepare(chat)
+        variables = self._variables(chat) | {"add_generation_prompt": add_generation_prompt}
+        refusals = []
+        for attempt in self._attempts(messages, tools):
+            try:
+                return self._template.render(variables | attempt)
+            except PyriteError as error:
+                refusals.append(error)
+        raise refusals[0]
+
+    def _attempts(self, messages: list[Message], tools: list[Message]) -> Iterator[dict[str, Any]]:
+        yield {"messages": messages, "tools": tools or None}
+        tools = [
+            tool if self._probe([USER], tools=[tool]) else offered.with_schema_as_text(tool)
+            for tool in tools
+        ]
+        for plainer in (
+            messages,
+            history.with_user_first(messages),
+            history.as_dialogue(messages, self.form),
+        ):
+            yield {"messages": plainer, "tools": tools or None}
+
+    def _prepare(self, chat: Chat) -> tuple[list[Message], list[Message]]:
+        """The messages and the tools to give to the template."""
+        tools = offered.functions([] if chat.tool_choice == "none" else chat.tools)
         messages = history.to_messages(chat.turns, self._think)
         messages, tools = history.map_strings([messages, tools], self._escape)
         messages = history.merge(
@@ -119,13 +147,12 @@ class ChatTemplate:
         )
         if self.form.result_role:
             messages = history.with_calls_as_text(messages, self.form)
-        elif self.form is HARMONY:
+        elif self.form == HARMONY:
             messages = history.for_harmony(messages)
         messages = self._place_system(messages, tools)
         if not self._keeps_repeats:
             messages = history.merge(messages, lambda first, _: first["role"] != "tool")
-        variables = self._reasoning_variables(chat)
-        return messages, variables | {"tools": tools if tools and self._lists_tools else None}
+        return messages, tools if self._lists_tools else []
 
     def _place_system(self, messages: list[Message], tools: list[Message]) -> list[Message]:
         system = messages.pop(0)["content"] if messages[0]["role"] == "system" else None
@@ -138,31 +165,43 @@ class ChatTemplate:
             messages = [m | {"role": "user"} if m["role"] == "system" else m for m in messages]
         if system is None:
             return messages
-        last = "user" if messages and messages[-1]["role"] == "user" else "other"
+        last = "none" if not messages else "user" if messages[-1]["role"] == "user" else "other"
         if self._keeps_system[last]:
             return [{"role": "system", "content": system}, *messages]
         start = history.merge([{"role": "user", "content": system}, *messages[:1]], lambda *_: True)
         return start + messages[1:]
+
+    def _variables(self, chat: Chat) -> dict[str, Any]:
+        """The request's own variables are more exact than its level of reasoning, so they win."""
+        taken = SUPPLIED | self._template.reserved
+        own = {
+            name: history.map_strings(value, self._escape)
+            for name, value in chat.variables.items()
+            if name not in taken and not name.endswith("_token")
+        }
+        return self._reasoning_variables(chat) | own
 
     def _reasoning_variables(self, chat: Chat) -> dict[str, Any]:
         if chat.reasoning is None:
             return {}
         wanted = chat.reasoning != "none"
         variables: dict[str, Any] = {"enable_thinking": wanted, "thinking": wanted}
-        effort = "low" if self.form is HARMONY and not wanted else chat.reasoning
+        effort = "low" if self.form == HARMONY and not wanted else chat.reasoning
         if self._probe([USER], reasoning_effort=effort):  # some refuse the levels that they lack
             variables["reasoning_effort"] = effort
         return variables
 
     def _uses(self, form: CallFormat, source: str) -> bool:
         """Whether the template's own way to write a call is one that `form` reads back."""
-        if form is HARMONY:
+        if form == HARMONY:
             return "to=functions.probe_call" in self._probe([USER, CALL, RESULT])
         if form.result_role:
             return re.split("(?<=>)", form.opening)[0] in source
         text = self._probe([USER, CALL, RESULT]).partition(RESULT.content)[0]
         parts = Parser(Shape(form, {"probe_call": {}})).feed(text, final=True)
-        return any(part.tool_calls for part in parts)
+        # The parser is lenient, so it would also read a call that has another opening.
+        opens = "".join(form.opening.split()) in "".join(text.split())
+        return opens and any(part.tool_calls for part in parts)
 
     def _shows(self, turns: list[Turn]) -> bool:
         """Whether the template shows all of these turns, in their order."""
@@ -170,28 +209,12 @@ class ChatTemplate:
         return re.search(pattern, self._probe(turns), re.DOTALL) is not None
 
     def _probe(self, turns: list[Turn], **variables: Any) -> str:
-        return self._try(history.to_messages(turns, None), **variables)
-
-    def _try(self, messages: list[Message], **variables: Any) -> str:
         defaults = {"tools": None, "add_generation_prompt": False}
+        messages = history.to_messages(turns, None)
         try:
-            return self._render(messages=messages, **defaults | variables)
+            return self._template.render(defaults | variables | {"messages": messages})
         except PyriteError:
             return ""
-
-
-def _functions(tools: list[Tool]) -> list[Message]:
-    return [
-        {
-            "type": "function",
-            "function": {
-                "name": tool.name,
-                "description": tool.description,
-                "parameters": tool.parameters or {"type": "object", "properties": {}},
-            },
-        }
-        for tool in tools
-    ]
 
 
 def _validate(chat: Chat) -> None:
@@ -205,22 +228,4 @@ def _validate(chat: Chat) -> None:
         )
     if chat.continue_last and (chat.turns[-1].role != "assistant" or chat.turns[-1].tool_calls):
         raise PyriteError("Only an assistant's text can be continued. End the messages with one.")
-    names: set[str] = set()
-    for tool in chat.tools:
-        if not tool.name or not NAME.fullmatch(tool.name):
-            raise PyriteError(
-                f"A model cannot call a tool named {tool.name!r:.80}. Use letters, digits, _ and -."
-            )
-        if tool.name in names:
-            raise PyriteError(f"Two tools are named {tool.name!r:.80}. Rename one.")
-        try:
-            to_json(tool.parameters)
-        except (ValueError, TypeError) as error:
-            raise PyriteError(
-                f"The parameters of {tool.name!r:.80} are not JSON: {error}. Correct them."
-            ) from error
-        names.add(tool.name)
-    if chat.tool_choice == "required" and not names:
-        raise PyriteError("A tool call is required, but there are no tools. Send a function.")
-    if chat.tool_name and chat.tool_name not in names:
-        raise PyriteError(f"The chosen tool {chat.tool_name!r:.80} is not among the tools. Add it.")
+    offered.check_tools(chat)

@@ -148,8 +148,20 @@ DSML = CallFormat(
     closing="\n</｜DSML｜tool_calls>",
     separator="\n",
     parameter='<｜DSML｜parameter name="$key" string="$is_string">$value</｜DSML｜parameter>\n',
+    other_openings=("",),
 )
-# A call is a message of its own, and ends the turn. `harmony.py` reads it.
+DSML_V3_2 = replace(
+    DSML, opening="<｜DSML｜function_calls>\n", closing="\n</｜DSML｜function_calls>"
+)
+MINIMAX = CallFormat(
+    "<minimax:tool_call>",
+    opening="<minimax:tool_call>\n",
+    call='<invoke name="$name">\n$arguments</invoke>',
+    closing="\n</minimax:tool_call>",
+    separator="\n",
+    parameter='<parameter name="$key">$value</parameter>\n',
+)
+# A call is a message of its own. `harmony.py` reads it.
 HARMONY = CallFormat(
     "<|channel|>",
     opening="<|channel|>commentary to=functions.",
@@ -161,6 +173,8 @@ HARMONY = CallFormat(
 FORMATS = (
     HARMONY,
     DSML,
+    DSML_V3_2,
+    MINIMAX,
     DEEPSEEK_V3,
     DEEPSEEK_V3_1,
     GRANITE,

@@ -3,42 +3,59 @@
 import hashlib
 from collections import defaultdict, deque
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import groupby, zip_longest
-from operator import itemgetter
 from typing import Any
-
-import msgspec
 
 from pyrite.shared.requests import ToolCall, Turn
 from pyrite.worker.text.formats import CallFormat
+from pyrite.worker.text.schema import json_or_text
 
 Message = dict[str, Any]
+NO_RESULT = "This call has no result."
+MAX_DEPTH = 32  # of a call's arguments; templates recurse into them
 
 
 def to_messages(turns: list[Turn], think: tuple[str, str] | None) -> list[Message]:
-    """The turns in the form that templates expect, with results in the order of their calls."""
+    """The turns in the form that templates expect."""
     messages: list[Message] = []
     calls: list[ToolCall] = []
     for role, run in groupby(turns, lambda turn: turn.role):
-        if role != "tool":
-            for turn in run:
-                messages.append(_message(turn, think))
-                calls = turn.tool_calls or calls
+        if role == "tool":
+            messages += _results(calls, list(run))
             continue
-        # Some clients give several calls one id, or none. Their results come in order.
-        unanswered: defaultdict[str, deque[tuple[int, str]]] = defaultdict(deque)
-        for place, call in enumerate(calls):
-            unanswered[call.id].append((place, call.name))
-        results = []
+        calls = []
+        group: list[Message] = []
         for turn in run:
-            waiting = unanswered[turn.tool_call_id]
-            place, name = waiting[0] if waiting else (len(calls), "")
-            if len(waiting) > 1:  # the last call keeps any further results
-                waiting.popleft()
-            identity = {"tool_call_id": _short(turn.tool_call_id), "name": name}
-            results.append((place, _message(turn, think) | identity))
-        messages += [message for _, message in sorted(results, key=itemgetter(0))]
+            calls += turn.tool_calls
+            (group if calls else messages).append(_message(turn, think))
+        # Some clients send each call of a turn, and its text, as a message of its own.
+        messages += [_joined(group)] if group else []
     return messages
+
+
+def _results(calls: list[ToolCall], turns: list[Turn]) -> list[Message]:
+    """One result for each call, in their order, since templates pair them by position.
+
+    Templates refuse or garble a result whose call is not just before it, so the user says that.
+    """
+    # Some clients give several calls one id, or none. Their results come in order.
+    places: defaultdict[str, deque[int]] = defaultdict(deque)
+    for place, call in enumerate(calls):
+        places[call.id].append(place)
+    texts: list[list[str]] = [[] for _ in calls]
+    strays: deque[str] = deque()
+    for turn in turns:
+        waiting = places[turn.tool_call_id]
+        (texts[waiting[0]] if waiting else strays).append(turn.content)
+        if len(waiting) > 1:  # the last call keeps any further results
+            waiting.popleft()
+    results = []
+    for call, found in zip(calls, texts, strict=True):
+        content = paragraphs(*found) if found else strays.popleft() if strays else NO_RESULT
+        identity = {"tool_call_id": _short(call.id), "name": call.name}
+        results.append({"role": "tool", "content": content} | identity)
+    return results + [{"role": "user", "content": f"A tool's result:\n{text}"} for text in strays]
 
 
 def _message(turn: Turn, think: tuple[str, str] | None) -> Message:
@@ -72,10 +89,18 @@ def _short(call_id: str) -> str:
 
 
 def _arguments(text: str) -> dict[str, Any]:
-    try:
-        return msgspec.json.decode(text.strip() or "{}", type=dict)
-    except (ValueError, RecursionError):
-        return {"arguments": text}  # the history may come from another model
+    """The history may come from another model, so the arguments may be any text."""
+    value = json_or_text(text.strip() or "{}")
+    return (
+        value if isinstance(value, dict) and not _deeper(value, MAX_DEPTH) else {"arguments": text}
+    )
+
+
+def _deeper(value: Any, depth: int) -> bool:
+    if not isinstance(value, list | dict):
+        return False
+    items = value.values() if isinstance(value, dict) else value
+    return depth == 0 or any(_deeper(item, depth - 1) for item in items)
 
 
 def map_strings(value: Any, change: Callable[[str], str]) -> Any:
@@ -97,10 +122,16 @@ def merge(messages: list[Message], belong: Callable[[Message, Message], bool]) -
             groups[-1].append(message)
         else:
             groups.append([message])
-    return [
-        group[0] | group[-1] | {"content": paragraphs(*(each["content"] for each in group))}
-        for group in groups
-    ]
+    return [_joined(group) for group in groups]
+
+
+def _joined(group: list[Message]) -> Message:
+    message = group[0] | group[-1]
+    for key in message.keys() & {"content", "reasoning_content"}:
+        message[key] = paragraphs(*(each.get(key, "") for each in group))
+    if "tool_calls" in message:
+        message["tool_calls"] = [call for each in group for call in each.get("tool_calls", [])]
+    return message
 
 
 def paragraphs(*texts: str) -> str:
@@ -123,11 +154,35 @@ def with_calls_as_text(messages: list[Message], form: CallFormat) -> list[Messag
     return result
 
 
+def with_user_first(messages: list[Message]) -> list[Message]:
+    """For a template that insists on a user's message, which an agent may have trimmed away."""
+    start = int(messages[0]["role"] == "system")
+    return [*messages[:start], {"role": "user", "content": ""}, *messages[start:]]
+
+
+def as_dialogue(messages: list[Message], form: CallFormat) -> list[Message]:
+    """What the strictest template takes: plain text from the user and the assistant in turn."""
+    plain = [
+        {"role": "assistant" if each["role"] == "assistant" else "user", "content": each["content"]}
+        for each in with_calls_as_text(with_user_first(messages), replace(form, result_role="user"))
+    ]
+    return merge(plain, lambda *_: True)
+
+
 def for_harmony(messages: list[Message]) -> list[Message]:
-    """gpt-oss's template shows one call a message, and gives a result to the latest call."""
+    """gpt-oss's template shows one call a message, and gives a result to the latest call.
+
+    The reasoning that led to a call is dropped once the model has given an answer.
+    """
+    answers = (
+        place
+        for place, message in enumerate(messages)
+        if message["role"] == "assistant" and "tool_calls" not in message
+    )
+    last_answer = max(answers, default=0)
     result: list[Message] = []
     later_calls: list[Message] = []
-    for message in messages:
+    for place, message in enumerate(messages):
         if message["role"] == "tool":
             result += [message, *later_calls[:1]]
             del later_calls[:1]
@@ -136,7 +191,7 @@ def for_harmony(messages: list[Message]) -> list[Message]:
         later_calls = []
         thinking = message.get("reasoning_content", "")
         if "tool_calls" in message:
-            thoughts = [paragraphs(thinking, message["content"])]
+            thoughts = [paragraphs(thinking, message["content"])] if place >= last_answer else []
             message, *later_calls = (
                 {"role": "assistant", "content": "", "thinking": thought, "tool_calls": [call]}
                 for call, thought in zip_longest(message["tool_calls"], thoughts, fillvalue="")

@@ -1,27 +1,9 @@
 """Finding markers in text that arrives a piece at a time."""
 
 import re
-from collections.abc import Generator, Iterable
-from dataclasses import dataclass
-from typing import TypeVar
+from collections.abc import Iterable
 
 LINE_START = re.compile(r"\n([ \t]*)(?=(\S)|\Z)")
-
-T = TypeVar("T")
-# A reader yields when it needs the next piece, and so never goes over the same text twice.
-Reading = Generator[None, None, T]
-
-
-@dataclass
-class Incoming:
-    """What has arrived and is not read yet."""
-
-    text: str = ""
-    final: bool = False  # no more will come
-
-    def take(self, length: int) -> str:
-        taken, self.text = self.text[:length], self.text[length:]
-        return taken
 
 
 def _undecided(text: str, markers: Iterable[str]) -> int:

@@ -3,15 +3,18 @@
 The result does not depend on how the answer is cut into pieces.
 """
 
+import re
 from dataclasses import dataclass, field
 
 from pyrite.shared.events import Delta
+from pyrite.shared.requests import ToolCall
 from pyrite.worker.text.calls import BlockReader, triggers
 from pyrite.worker.text.formats import PROMPTED, CallFormat
-from pyrite.worker.text.markers import Incoming, Reading, first_marker
+from pyrite.worker.text.incoming import Incoming, Reading
 from pyrite.worker.text.schema import Schema
 
-RESULT_TAG = "<tool_response>"
+RESULT_TAG = "<tool_response>"  # after a call, the model is making up its result
+LINE_BREAKS = re.compile(r"\n*")
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,8 @@ class Shape:
     def markers(self) -> str:
         """Text that holds every control token that the parser has to see."""
         form = self.form
-        calls = (form.opening, form.call, form.closing, form.parameter, RESULT_TAG)
+        openings = (form.opening, *form.other_openings)
+        calls = (*openings, form.call, form.closing, form.parameter, RESULT_TAG)
         return " ".join((*(self.think or ()), *(calls if self.tools else ())))
 
 
@@ -40,79 +44,130 @@ class Parser:
         self.done = False  # the answer is complete, though the model has not ended it
         self._shape = shape
         self._incoming = Incoming()
-        self._control = False
+        self._blocks = BlockReader(self._incoming, shape.form, shape.tools)
+        self._triggers = triggers(shape.form) if shape.tools else []
+        self._think_ends: set[int] = set()  # the positions after real closing tokens
+        self._sent = 0  # the text before this position has been sent or dropped
+        self._answered = False  # some text has been sent
+        self._gap = ""  # the whitespace between that text and a call
+        self._called = False
+        self._drafts: dict[tuple[str, str], ToolCall] = {}  # the calls in the reasoning
         self._parts: list[Delta] = []
         self._reading = self._answer()
 
-    def feed(self, text: str, final: bool = False, control: bool = False) -> list[Delta]:
-        """Take the next piece. `control` says that it ends in a control token."""
-        self._incoming.text += text
-        self._incoming.final = final
-        self._control = control
+    def feed(
+        self, text: str, final: bool = False, control: bool = False, cut_off: bool = False
+    ) -> list[Delta]:
+        """Take the next piece.
+
+        `control` says that it ends in a control token. With `final`, `cut_off` says that a limit
+        has stopped the model, so what it left open is not complete.
+        """
+        self._incoming.add(text, final, cut_off)
+        if control and self._shape.think and text.endswith(self._shape.think[1]):
+            self._think_ends.add(self._incoming.size)
         self._parts = []
         next(self._reading, None)
         return self._parts
 
     def _answer(self) -> Reading[None]:
-        shape = self._shape
-        if shape.think and (shape.thinking or (yield from self._opens(shape.think[0]))):
-            yield from self._skip_line_breaks()
-            yield from self._pass_on([shape.think[1]], "\n", reasoning=True)
-            self._incoming.take(len(shape.think[1]))
-            yield from self._skip_line_breaks()
+        shape, incoming = self._shape, self._incoming
+        if shape.think and ((yield from incoming.accept(shape.think[0])) or shape.thinking):
+            yield from self._reasoning(shape.think[1])
+            yield from incoming.span(LINE_BREAKS)
+        elif shape.think and (yield from incoming.accept(shape.think[1])):
+            yield from incoming.span(LINE_BREAKS)
         else:
-            while shape.lead.startswith(self._incoming.text) and not self._incoming.final:
-                yield
-            self._incoming.text = self._incoming.text.removeprefix(shape.lead)
+            yield from incoming.exactly(shape.lead)
+        self._sent = incoming.at
         yield from self._text_and_calls() if shape.tools else self._pass_on([], "")
+        if not (self._answered or self._called or incoming.cut_off):
+            self._call(list(self._drafts.values()))
 
-    def _opens(self, tag: str) -> Reading[bool]:
-        incoming = self._incoming
-        while not (head := incoming.text.lstrip()).startswith(tag):
-            if incoming.final or not tag.startswith(head):
-                return False
-            yield
-        incoming.text = head.removeprefix(tag)
-        return True
+    def _reasoning(self, closing: str) -> Reading[None]:
+        """Models call tools before they close their reasoning, but also draft calls in it.
 
-    def _skip_line_breaks(self) -> Reading[None]:
+        Those calls are made if the reasoning ends with one, or if no answer follows it.
+        """
         incoming = self._incoming
-        while not incoming.text.lstrip("\n") and not incoming.final:
-            incoming.text = ""
-            yield
-        incoming.text = incoming.text.lstrip("\n")
+        yield from incoming.span(LINE_BREAKS)
+        self._sent = incoming.at
+        after_call = False  # only whitespace has followed the latest call, which is not sent yet
+        while True:
+            sent = self._sent
+            markers = [closing, *self._triggers, RESULT_TAG]
+            marker = yield from self._pass_on(markers, None if after_call else "\n", True)
+            after_call = after_call and self._sent == sent
+            end = incoming.at + len(marker)
+            closes = marker == closing and (end in self._think_ends or not self._shape.think_tokens)
+            if closes or not marker or (marker == RESULT_TAG and after_call):
+                break
+            parts = []
+            if marker in self._triggers:
+                parts = yield from self._blocks.read(marker, only_one=False)
+            else:
+                incoming.at = end
+            calls = [part for part in parts if isinstance(part, ToolCall)]
+            self._drafts |= {(call.name, call.arguments): call for call in calls}
+            after_call = bool(calls)
+            if not calls or len(calls) < len(parts):
+                self._send(incoming.at, reasoning=True)
+        # A forced call comes after the reasoning, where the grammar holds it to its schema.
+        if after_call and not (closes and self._shape.must_call):
+            self._call(list(self._drafts.values()))
+        else:
+            rest = incoming.between(self._sent, incoming.at).rstrip("\n")
+            self._send(self._sent + len(rest), reasoning=True)
+        incoming.at = end if closes else incoming.at
 
     def _text_and_calls(self) -> Reading[None]:
-        """Whitespace beside a call belongs to the call."""
-        shape, markers = self._shape, triggers(self._shape.form)
-        called = False
+        """Whitespace before a call belongs to it, unless it alone keeps two words apart."""
+        incoming = self._incoming
+        made = set(self._drafts) if self._called else set()
         while not self.done:
-            space, marker = yield from self._pass_on([*markers, RESULT_TAG] if called else markers)
+            markers = [*self._triggers, RESULT_TAG] if self._called else self._triggers
+            marker = yield from self._pass_on(markers, None)
             if not marker:
-                self._parts.append(Delta(text="" if called else space))
+                self._send(self._sent if self._called else incoming.at)
                 return
-            reader = BlockReader(self._incoming, shape.form, shape.tools)
-            if marker == RESULT_TAG:  # the model is making up its call's result
+            if marker == RESULT_TAG:
                 self.done = True
-            elif calls := (yield from reader.read(shape.only_one)):
-                self._parts.append(Delta(tool_calls=calls))
-                called, self.done = True, shape.only_one
-            else:
-                self._parts.append(Delta(text=space + self._incoming.take(len(marker))))
+                return
+            start = incoming.at
+            parts = yield from self._blocks.read(marker, self._shape.only_one)
+            if not parts:
+                self._send(incoming.at)
+            elif self._answered:
+                self._gap = self._gap or incoming.between(self._sent, start)
+            self._sent = incoming.at
+            for part in parts:
+                if isinstance(part, str):
+                    self._parts.append(Delta(text=part))
+                elif (part.name, part.arguments) not in made:  # the model may repeat an early call
+                    self._call([part])
+
+    def _call(self, calls: list[ToolCall]) -> None:
+        if calls:
+            self._parts.append(Delta(tool_calls=calls[:1] if self._shape.only_one else calls))
+            self._called, self.done = True, self._shape.only_one
 
     def _pass_on(
-        self, markers: list[str], spaces: str | None = None, reasoning: bool = False
-    ) -> Reading[tuple[str, str]]:
-        """Send text up to a marker or the end. Return its last `spaces`, unsent, and the marker."""
-        incoming, held = self._incoming, ""
+        self, markers: list[str], spaces: str | None, reasoning: bool = False
+    ) -> Reading[str]:
+        """Send text up to a marker or the end, but for its last `spaces`. Return the marker."""
+        incoming = self._incoming
         while True:
-            spelled_out = reasoning and self._shape.think_tokens and not self._control
-            start, marker = first_marker(incoming.text, [] if spelled_out else markers)
-            text = incoming.take(len(incoming.text) if incoming.final and not marker else start)
-            if words := text.rstrip(spaces):
-                said, held = held + words, ""
-                self._parts.append(Delta(reasoning=said) if reasoning else Delta(text=said))
-            held += text[len(words) :]
+            start = incoming.at
+            marker = incoming.scan(markers)
+            if words := incoming.between(start, incoming.at).rstrip(spaces):
+                self._send(start + len(words), reasoning)
             if marker or incoming.final:
-                return held, marker
+                return marker
             yield
+
+    def _send(self, end: int, reasoning: bool = False) -> None:
+        if text := self._incoming.between(self._sent, end):
+            text, self._gap = text if text[0].isspace() else self._gap + text, ""
+            self._parts.append(Delta(reasoning=text) if reasoning else Delta(text=text))
+            self._answered = self._answered or not (reasoning or text.isspace())
+        self._sent = end

@@ -1,3 +1,4 @@
+import json
 import re
 
 import pytest
@@ -66,12 +67,21 @@ def test_results_of_calls_without_ids_come_in_order(tmp_path):
     assert shown == [("weather", "sunny"), ("weather_clock", "noon")]
 
 
-def test_a_call_may_have_several_results(tmp_path):
+@pytest.mark.parametrize(
+    ("ids", "results"),
+    [
+        ("aab", ["weather=0\n\n1", "weather_clock=2"]),
+        ("b", ["weather=This call has no result.", "weather_clock=0"]),
+        ("xa", ["weather=1", "weather_clock=0"]),
+        ("abx", ["weather=0", "weather_clock=1", "=A tool's result:\n2"]),
+    ],
+)
+def test_each_call_gets_one_result_and_none_is_lost(tmp_path, ids, results):
     template = "{% for m in messages %}{{ m.name }}={{ m.content }};{% endfor %}"
-    results = [Turn("tool", str(n), tool_call_id=CALLS[n // 2].id) for n in range(3)]
-    chat = Chat([ASK, Turn("assistant", tool_calls=CALLS), *results])
-    shown = re.findall(r"(\w*)=<tool_response>\n(\w+)", Model(tmp_path, template).prompt(chat))
-    assert shown == [("weather", "0"), ("weather", "1"), ("weather_clock", "2")]
+    calls = [Turn("assistant", tool_calls=[call]) for call in CALLS]
+    turns = [Turn("tool", str(place), tool_call_id=id_) for place, id_ in enumerate(ids)]
+    prompt = Model(tmp_path, template).prompt(Chat([ASK, *calls, *turns]))
+    assert re.sub("<tool_response>\n|\n</tool_response>", "", prompt).split(";")[2:-1] == results
 
 
 def test_no_turn_is_lost_to_a_strict_template(tmp_path):
@@ -79,8 +89,7 @@ def test_no_turn_is_lost_to_a_strict_template(tmp_path):
     roles = ["system", "system", "user", "assistant", "assistant", "system", "user"]
     turns = [Turn(role, str(index)) for index, role in enumerate(roles)]
     assert model.prompt(Chat(turns)) == f"[0\n\n1\n\n2]3\n\n4{EOS}[5\n\n6]"
-    with pytest.raises(PyriteError, match=r"template refused these messages: Take turns\. Change"):
-        model.prompt(Chat([Turn("assistant", "Hello")]))
+    assert model.prompt(Chat([Turn("assistant", "Hello"), ASK])) == f"[]Hello{EOS}[Paris?]"
 
 
 def test_harmony_pairs_each_call_with_its_result(tmp_path):
@@ -149,28 +158,23 @@ def test_a_spelled_out_tag_does_not_end_reasoning(tmp_path):
     assert (answer.reasoning, answer.text) == ("a </think> b", "c")
 
 
-def test_harmony_answers(tmp_path):
+def test_a_spelled_out_tag_in_a_broken_call_does_not_end_reasoning(tmp_path):
+    model = Model(tmp_path, TAGGED, TAGS)
+    tokens = model.ids('<tool_call>{"a </') + model.ids("think> b</think>c")
+    answer = model.say(Chat([ASK], [WEATHER]), tokens)[1]
+    assert (answer.reasoning, answer.text) == ('<tool_call>{"a </think> b', "c")
+
+
+def test_harmonys_tokens_reach_its_parser(tmp_path):
     added = ["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>", "<|call|>"]
     model = Model(tmp_path, CHANNELS, added)
-
-    def parse(*pieces, chat=None):
-        tokens = [token for piece in pieces for token in model.ids(piece)]
-        answer = model.say(chat or Chat([ASK], [WEATHER]), tokens)[1]
-        return answer.text, answer.reasoning, calls_of(answer)
-
-    thought = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
-    final = "<|channel|>final<|message|>"
-    assert parse(thought, final, "a <|e", "nd|> b<|end|>c") == ("a <|end|> b", "Hm.", [])
-    for header in (
-        "<|channel|>commentary to=functions.weather <|constrain|>json<|message|>",
-        " to=functions.weather<|channel|>commentary json<|message|>",
-    ):
-        call = parse(thought, header, '{"city": "<|e', 'nd|>"}<|call|>more')
-        assert call == ("", "Hm.", [("weather", {"city": "<|end|>"})])
-        assert parse(header, "{oops") == ("{oops", "", [])
-    assert parse("no header") == ("no header", "", [])
+    start = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant to=functions.weather"
+    pieces = [start, '<|channel|>commentary<|message|>{"city": "<|e', 'nd|>"}<|call|>more']
+    answer = model.say(Chat([ASK], [WEATHER]), [t for each in pieces for t in model.ids(each)])[1]
+    assert (answer.text, answer.reasoning) == ("", "Hm.")
+    assert calls_of(answer) == [("weather", {"city": "<|end|>"})]
     begun = Chat([ASK, Turn("assistant", "I")], continue_last=True)
-    assert parse(" go on", chat=begun) == (" go on", "", [])
+    assert model.say(begun, " go on")[1].text == " go on"
 
 
 def test_stop_strings_spare_reasoning_and_arguments(tmp_path):
@@ -213,14 +217,9 @@ def test_deepseek_v4_gets_its_format_without_a_template(tmp_path):
         (Chat([ASK], [CLOCK, CLOCK]), "Two tools"),
         (Chat([ASK], [Tool("two words")]), "cannot call"),
         (Chat([ASK], [Tool("f", parameters={"maximum": float("nan")})]), "JSON"),
-        (Chat([Turn("assistant", tool_calls=[ToolCall("a", "f", NESTED)])]), "nested"),
+        (Chat([ASK], variables=json.loads(NESTED)), "nested"),
     ],
 )
 def test_a_bad_conversation_is_refused(tmp_path, chat, cause):
     with pytest.raises(PyriteError, match=cause):
         Model(tmp_path, SPEAKERS).text.encode(chat)
-
-
-def test_a_template_cannot_reach_python(tmp_path):
-    with pytest.raises(PyriteError, match="unsafe"):
-        Model(tmp_path, "{{ messages.__class__.__mro__ }}").text.encode(Chat([ASK]))

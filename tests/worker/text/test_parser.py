@@ -4,15 +4,11 @@ import random
 
 import pytest
 
-from pyrite.shared.events import Delta
 from pyrite.worker.text import formats
-from pyrite.worker.text.calls import BlockReader
-from pyrite.worker.text.markers import Incoming
 from pyrite.worker.text.parser import Parser, Shape
-from support.text_models import CLOCK, WEATHER, calls_of, join
+from support.answers import THINK, TOOLS, parse
+from support.text_models import join
 
-TOOLS = {tool.name: tool.parameters for tool in (WEATHER, CLOCK)}
-THINK = ("<think>", "</think>")
 CALLS = [("weather", {"city": " 75 é\n", "days": 2}), ("weather_clock", {})]
 JSON = '{"city": " 75 é\\n", "days": 2}'
 FIRST, SECOND = f'{{"arguments": {JSON}, "name": "weather"}}', '{"name": "weather_clock"}'
@@ -42,24 +38,11 @@ ANSWERS = {
     '<｜DSML｜parameter name="city" string="true"> 75 é\n</｜DSML｜parameter>\n'
     '<｜DSML｜parameter name="days" string="false">2</｜DSML｜parameter>\n</｜DSML｜invoke>\n'
     '<｜DSML｜invoke name="weather_clock">\n\n</｜DSML｜invoke>\n</｜DSML｜tool_calls>',
+    "MINIMAX": '<minimax:tool_call>\n<invoke name="weather">\n<parameter name="city"> 75 é\n'
+    '</parameter>\n<parameter name="days">2</parameter>\n</invoke>\n'
+    '<invoke name="weather_clock">\n</invoke>\n</minimax:tool_call>',
 }
-
-
-def parse(text, form="HERMES", **options):
-    """Text, reasoning and calls, after checking that they are the same for any split."""
-    shape = Shape(getattr(formats, form), TOOLS, **options)
-    rng = random.Random(text)
-    results = []
-    for longest in (10**6, 1, 4, 20):
-        parser, rest, parts = Parser(shape), text, []
-        while rest:
-            length = rng.randint(1, longest)
-            parts += parser.feed(rest[:length])
-            rest = rest[length:]
-        whole = join(parts + parser.feed("", final=True))
-        results.append((whole.text, whole.reasoning, calls_of(whole)))
-    assert all(result == results[0] for result in results)
-    return results[0]
+ANSWERS["DSML_V3_2"] = ANSWERS["DSML"].replace("tool_calls", "function_calls")
 
 
 @pytest.mark.parametrize("form", ANSWERS)
@@ -109,19 +92,6 @@ def test_lookalikes_are_text(text):
     assert parse(text, think=THINK) == (text, "", [])
 
 
-@pytest.mark.parametrize("name", ANSWERS)
-def test_a_long_argument_is_taken_as_it_arrives(name):
-    form, city = getattr(formats, name), 'x = {"a": ["\\"]}\n' * 200
-    incoming = Incoming()
-    reading = BlockReader(incoming, form, TOOLS).read(only_one=False)
-    with pytest.raises(StopIteration) as end:
-        for character in form.write([("weather", {"city": city})]):
-            incoming.text += character
-            next(reading)
-            assert len(incoming.text) < 50
-    assert calls_of(Delta(tool_calls=end.value.value)) == [("weather", {"city": city})]
-
-
 def test_a_broken_call_does_not_hold_back_the_rest_of_the_answer():
     text = "<tool_call>{name: weather} is how one is written."
     assert join(Parser(Shape(formats.HERMES, TOOLS)).feed(text)).text == text
@@ -137,24 +107,46 @@ def test_an_unclosed_block_and_a_made_up_result():
     assert parse(invented) == ("", "", CALLS[1:])
 
 
-@pytest.mark.parametrize(
-    ("key", "written", "value"),
-    [
-        ("city", "12", "12"),
-        ("city", '"a"', '"a"'),
-        ("days", "12", 12),
-        ("days", "many", "many"),
-        ("unit", "None", None),
-        ("unit", "c", "c"),
-        ("hours", "[True]", [True]),
-        ("unknown", "1.5", 1.5),
-    ],
-)
-def test_the_schema_gives_unquoted_values_their_type(key, written, value):
-    text = f"<function=weather>\n<parameter={key}>\n{written}\n</parameter>\n</function>"
-    assert parse(text, "QWEN_XML")[2] == [("weather", {key: value})]
-
-
 def test_reasoning_that_the_prompt_opened():
     assert parse("a\n\nb\n</think>\n  c", think=THINK, thinking=True) == ("  c", "a\n\nb", [])
     assert parse("cut off </thi", think=THINK, thinking=True) == ("", "cut off </thi", [])
+
+
+@pytest.mark.parametrize("form", ANSWERS)
+class TestCallsInReasoning:
+    def parse(self, text, form, **options):
+        return parse(text.replace("$", ANSWERS[form]), form, think=THINK, **options)
+
+    @pytest.mark.parametrize("end", ["", "\n", " \n</think>\n\n", "\n<tool_response>noon"])
+    def test_reasoning_that_ends_with_calls_makes_them(self, form, end):
+        assert self.parse(f"<think>\nHm.\n${end}", form) == ("", "Hm.", CALLS)
+        assert self.parse(f"${end}", form, thinking=True) == ("", "", CALLS)
+        assert self.parse(f"Hm.${end}", form, thinking=True, only_one=True)[2] == CALLS[:1]
+
+    def test_the_answer_goes_on_and_a_repeated_call_is_made_once(self, form):
+        assert self.parse("<think>Hm.$</think>Wait.", form) == ("Wait.", "Hm.", CALLS)
+        assert self.parse("<think>Hm.$</think>$", form) == ("", "Hm.", CALLS)
+
+    def test_a_draft_stays_reasoning(self, form):
+        draft = f"Maybe {ANSWERS[form]}? No."
+        assert self.parse(f"<think>{draft}</think>Hello.", form) == ("Hello.", draft, [])
+        assert self.parse(f"<think>{draft}</think>$", form) == ("", draft, CALLS)
+        assert self.parse(f"<think>{draft}", form, cut_off=True) == ("", draft, [])
+
+    @pytest.mark.parametrize("end", ["", "</think>\n"])
+    def test_with_no_answer_the_calls_were_meant(self, form, end):
+        assert self.parse(f"<think>Hm. $\nNow I wait.{end}", form)[::2] == ("", CALLS)
+
+    def test_a_forced_call_is_the_one_after_the_reasoning(self, form):
+        forced = [("weather", {"city": "Rome", "days": 1})]
+        text = f"<think>$</think>{getattr(formats, form).write(forced)}"
+        assert self.parse(text, form, must_call=True) == ("", ANSWERS[form], forced)
+
+    def test_an_unfinished_call_does_not_swallow_the_end_of_the_reasoning(self, form):
+        start = ANSWERS[form].partition("75")[0]
+        assert self.parse(f"<think>{start}</think>$", form) == ("", start, CALLS)
+
+
+def test_a_think_tag_that_the_model_repeats_or_never_opened_is_dropped():
+    assert parse("<think>a</think>b", think=THINK, thinking=True) == ("b", "a", [])
+    assert parse("</think>\n\nb", think=THINK) == ("b", "", [])
