@@ -12,11 +12,20 @@ from pyrite.shared.errors import PyriteError
 from pyrite.shared.events import Done, Event, Failure, Forgotten, Tokens
 from pyrite.shared.home import Home
 from pyrite.shared.lock import daemon_pid
-from pyrite.shared.requests import GetStatus, Request
+from pyrite.shared.requests import Generate, GetStatus, Request, Tokenize
 from pyrite.shared.status import Status
-from pyrite.shared.wire import MAX_MESSAGE_BYTES, decode, encode, open_socket
+from pyrite.shared.upload import (
+    MAX_REQUEST_BYTES,
+    SMALL_BYTES,
+    Proceed,
+    Upload,
+    Waiting,
+    prompt_marks,
+)
+from pyrite.shared.wire import decode, encode, open_socket
 
 Answer = Event | Status
+_Received = Answer | Proceed | Waiting
 
 PATIENCE_SECONDS = 5.0  # to reach the daemon, and for what it answers by itself
 _FROZEN_MS = 20_000  # of unanswered pings in the middle of a request
@@ -42,6 +51,7 @@ async def astream(request: Request, home: Home) -> AsyncGenerator[Answer, None]:
 
     loop = asyncio.get_running_loop()
     with closing(_Exchange(request, home)) as exchange:
+        del request  # which may be large, and is not needed while the answer comes
         # These signal edges only, which is enough: `take` has emptied both sockets before a wait.
         descriptors = [socket.fileno() for socket in exchange.sockets]
         while not exchange.ended:
@@ -72,8 +82,15 @@ class _Exchange:
 
     def __init__(self, request: Request, home: Home) -> None:
         frame = encode(request)
-        if len(frame) > MAX_MESSAGE_BYTES:
-            raise PyriteError(f"The request is over {MAX_MESSAGE_BYTES >> 20} MiB. Send less.")
+        if len(frame) > MAX_REQUEST_BYTES:
+            raise PyriteError(
+                f"The prompt is too long: the request is over {MAX_REQUEST_BYTES >> 20} MiB. "
+                "Shorten it.",
+                "context_length",
+            )
+        self._unsent = b""
+        if len(frame) > SMALL_BYTES and isinstance(request, Generate | Tokenize):
+            self._unsent, frame = frame, encode(Upload(len(frame), prompt_marks(request.prompt)))
         address = home.address("clients")
         self.ended = False
         self._home = home
@@ -97,7 +114,7 @@ class _Exchange:
         """The next answer, if one has arrived."""
         self._watch()  # first, so that what was sent before a disconnect is still delivered
         try:
-            answer: Answer = decode(self._socket.recv(zmq.DONTWAIT), Answer)
+            answer = self._receive()
         except zmq.Again:
             if self._lost:
                 raise self._lost from None
@@ -119,6 +136,15 @@ class _Exchange:
         self._socket.disable_monitor()
         self._monitor.close()
         self._socket.close()
+
+    def _receive(self) -> Answer:
+        while True:
+            message = decode(self._socket.recv(zmq.DONTWAIT), _Received)
+            if isinstance(message, Proceed):
+                self._socket.send(self._unsent)
+                self._unsent = b""
+            elif not isinstance(message, Waiting):
+                return message
 
     def _watch(self) -> None:
         while not self._lost and self._monitor.poll(0):

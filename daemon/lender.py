@@ -94,6 +94,8 @@ class Lender:
     def give_back(self, nbytes: int) -> None:
         """Leave this much of the pool's memory to the system."""
         self.yielded = nbytes
+        for worker in self.leases:
+            self._send(worker, messages.Pressure(nbytes))
         self._settle()
 
     def receive(self) -> None:
@@ -119,6 +121,8 @@ class Lender:
             case messages.Lease(nbytes):
                 self.leases[worker] = nbytes
                 self._ungranted.append(worker)
+                if self.yielded:  # a new worker has not heard of it
+                    self._send(worker, messages.Pressure(self.yielded))
         self._settle()
 
     def status(self) -> PoolStatus:

@@ -8,7 +8,7 @@ from pyrite.shared import families
 from pyrite.shared.blocks import ALIGNMENT, SECTOR, SEGMENT_BYTES, expert_blocks, rows_per_block
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.index import Index
-from pyrite.shared.plan import COPIED_BLOCKS, BackendName, Plan
+from pyrite.shared.plan import COPIED_BLOCKS, LEAST_CHUNK, BackendName, Plan
 from pyrite.shared.sizes import MiB, format_size, round_up
 
 DEFAULT_CONTEXT = 32768
@@ -18,7 +18,9 @@ LEAST_SLOTS = 4
 CHUNK = 1024
 # Each chunk reads nearly every expert that is not in the pool, so fewer chunks are faster.
 LONG_CHUNK = 4096
+# Leased only while requests need them. The rest of the time they hold experts.
 GATEWAY_LEASE = 56 * MiB
+RESERVE = 32 * MiB
 
 # Measured on Linux, with the libraries' own pages.
 SERVICE_BYTES = 100 * MiB  # the daemon, the gateway and one terminal client
@@ -83,7 +85,7 @@ class Planner:
         )
         spare = pool - self._least_pool(context) + LEAST_SLOTS * self.slot_bytes
         segment_slots = max(1, min(segment_slots, spare // self.slot_bytes // LEAST_SLOTS))
-        lease_limit = (pool - LEAST_SLOTS * segment_slots * self.slot_bytes) // self._workers
+        leasable = pool - LEAST_SLOTS * segment_slots * self.slot_bytes
         return Plan(
             backend=self._backend,
             zero_copy=self._zero_copy,
@@ -91,12 +93,14 @@ class Planner:
             runtime=self.runtime,
             trunk=trunk,
             pool=pool,
-            lease_limit=lease_limit,
+            lease_limit=(leasable - GATEWAY_LEASE) // self._workers,
+            reserve=RESERVE,
             gateway_limit=GATEWAY_LEASE,
             context=context,
             chunk=CHUNK,
             long_chunk=CHUNK if memory >= self.maximum(context) else LONG_CHUNK,
             footprint=self._footprint,
+            logits_bytes=4 * self._index.matrices[self._index.embedding].rows,
             slot_bytes=self.slot_bytes,
             segment_slots=segment_slots,
             streamed=streamed,
@@ -124,11 +128,15 @@ class Planner:
         tokens = LEAST_CONTEXT + spare // (per_token * self._workers)
         return min(tokens - tokens % 256, DEFAULT_CONTEXT, self.longest)
 
-    def _lease(self, context: int) -> int:
-        return self._footprint.kv(context) + self._footprint.scratch(min(CHUNK, context), context)
-
     def _least_pool(self, context: int) -> int:
-        return LEAST_SLOTS * self.slot_bytes + self._workers * self._lease(context)
+        """Room for a whole context in each worker, and for a whole chunk or else for requests.
+
+        A chunk shrinks to leave the room that requests take, so the two need not be added.
+        """
+        cost, workers = self._footprint, self._workers
+        whole = workers * cost.scratch(min(CHUNK, context), context)
+        least = workers * (cost.scratch(LEAST_CHUNK, context) + RESERVE) + GATEWAY_LEASE
+        return LEAST_SLOTS * self.slot_bytes + workers * cost.kv(context) + max(whole, least)
 
     def _can_stream(self, path: str) -> bool:
         fits = rows_per_block(self._index.matrices[path], self.slot_bytes) > 0

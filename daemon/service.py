@@ -92,7 +92,9 @@ class Service:
         last_tick = time.monotonic()
         while not self._finished:
             idle = self._workers.ready and not (self._dispatcher.jobs or self._deadline)
-            for source, _ in poller.poll(1000 * (IDLE_TICK_SECONDS if idle else TICK_SECONDS)):
+            seconds = IDLE_TICK_SECONDS if idle else TICK_SECONDS
+            timeout = int(1000 * (self._dispatcher.outbox.retry_seconds or seconds))
+            for source, _ in poller.poll(timeout):
                 handlers[source]()
             if on_ready and self._workers.ready:
                 on_ready()
@@ -100,8 +102,10 @@ class Service:
             if time.monotonic() - last_tick >= TICK_SECONDS:
                 last_tick = time.monotonic()
                 self._tick()
+            self._dispatcher.settle()
 
     def _tick(self) -> None:
+        self._dispatcher.tick()
         self._workers.tick()
         self._gateway.tick()
         self._lender.tick()

@@ -59,8 +59,8 @@ class Workers:
         for _ in range(number):
             self._spawn()
 
-    def tell(self, name: bytes, message: wire.Message) -> None:
-        self.socket.send_multipart((name, wire.encode(message)))
+    def tell(self, name: bytes, message: wire.Message, *frames: zmq.Frame) -> None:
+        self.socket.send_multipart((name, wire.encode(message), *frames))
 
     def receive(self) -> None:
         name, frame = self.socket.recv_multipart()
@@ -76,6 +76,8 @@ class Workers:
                 self._dispatcher.add_worker(name)
             for id, event in message.events:
                 self._dispatcher.relay(id, event)
+            for id, ending in message.endings:
+                self._dispatcher.end(id, ending)
 
     def tick(self) -> None:
         """Kill a worker that has hung. Its exit then frees its pins and replaces it."""

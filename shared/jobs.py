@@ -2,7 +2,6 @@
 
 from pyrite.shared.events import Event
 from pyrite.shared.plan import Plan
-from pyrite.shared.requests import Forget, Generate, Tokenize
 from pyrite.shared.wire import Message
 
 
@@ -18,8 +17,16 @@ class Setup(Message):
 
 
 class Start(Message):
+    """The next frame is the `Generate` or `Tokenize`, as its client encoded it."""
+
     id: int
-    request: Generate | Tokenize | Forget
+
+
+class Purge(Message):
+    """A client's `Forget`."""
+
+    id: int
+    chat: str
 
 
 class Cancel(Message):
@@ -37,6 +44,7 @@ class Report(Message):
     prefill_tokens: int
     decode_tokens: int
     seconds: dict[str, float]
+    endings: list[tuple[int, bytes]] = []  # last events that are too large to decode on the way
 
 
 class Unfit(Message):
@@ -45,5 +53,5 @@ class Unfit(Message):
     message: str
 
 
-ToWorker = Start | Cancel | Finish
+ToWorker = Start | Purge | Cancel | Finish
 FromWorker = Report | Unfit

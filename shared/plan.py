@@ -6,6 +6,7 @@ from msgspec import Struct
 
 BackendName = Literal["cpu", "mlx"]
 COPIED_BLOCKS = 8  # at once, by a worker that cannot use the pool in place
+LEAST_CHUNK = 128  # the tokens that prefill may have to make do with, when caches fill the lease
 
 # Compressed attention takes at most this many queries, and index scores, at once.
 BLOCK_QUERIES = 16
@@ -40,11 +41,13 @@ class Plan(Struct, frozen=True):
     trunk: int
     pool: int
     lease_limit: int  # for each worker
+    reserve: int  # of that, what stays free for reading requests, even beside a whole context
     gateway_limit: int  # what the gateway may lease, for bodies and answers
     context: int
     chunk: int  # the tokens that go through the model at once in prefill
     long_chunk: int  # the same while a worker has memory to spare
     footprint: Footprint
+    logits_bytes: int  # of one token
     slot_bytes: int
     segment_slots: int
     streamed: list[str]  # the trunk matrices that do not stay in memory

@@ -64,6 +64,12 @@ class Recall(Message):
     """Release the pins that were kept."""
 
 
+class Pressure(Message):
+    """The system is short of memory, and the pool leaves this much to it. Lease less."""
+
+    nbytes: int
+
+
 class Dropped(Message):
     """Unmap these segments."""
 
@@ -71,4 +77,4 @@ class Dropped(Message):
 
 
 ToPool = Need | Release | Abandon | Lease | Used
-FromPool = Ready | ReadFailed | Granted | Recall | Dropped
+FromPool = Ready | ReadFailed | Granted | Recall | Pressure | Dropped

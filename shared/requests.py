@@ -1,7 +1,8 @@
 """What a client sends to the service.
 
 A client opens one DEALER socket to `Home.address("clients")` for each request and sends one
-frame. Closing the socket cancels the request. The answers are in `events.py` and `status.py`.
+frame, after asking for room if it is large (`upload.py`). Closing the socket cancels the request.
+The answers are in `events.py` and `status.py`.
 """
 
 from typing import Annotated, Any, Literal

@@ -8,7 +8,7 @@ import zmq
 
 from pyrite.shared.errors import PyriteError
 
-VERSION = 1
+VERSION = 2
 MAX_MESSAGE_BYTES = 64 << 20
 _POLLIN = int(zmq.POLLIN)
 

@@ -39,6 +39,7 @@ class Borrower:
         self.socket.connect(address)
         self.overlap = True  # if not, wait for a whole request before computing
         self.waited = 0.0
+        self.pressure = 0  # the bytes that the pool leaves to a system that is short of memory
         self._segments: dict[int, Any] = {}
         self._pins: dict[int, int] = {}  # each pinned block's slot
         self._bound: dict[int, tuple[int, Bound]] = {}  # by slot, the block last seen in it
@@ -143,6 +144,8 @@ class Borrower:
                 self._keep, self._on_the_way = keep, on_the_way
             case messages.Recall():
                 self._keep = False
+            case messages.Pressure(nbytes):
+                self.pressure = nbytes
             case messages.Dropped(segments):
                 for number in segments:
                     self._segments.pop(number, None)

@@ -20,6 +20,12 @@ from pyrite.shared.lifeline import exit_with_parent
 if TYPE_CHECKING:
     from pyrite.worker.engine import Engine
 
+TEXT_SECONDS = 20  # of the processor's time, to load the tokenizer and probe the chat template
+
+
+class _Endless(BaseException):
+    """An `Exception` would count as the template's refusal of one probe, and the next would run."""
+
 
 @click.command()
 def main() -> None:
@@ -31,39 +37,58 @@ def main() -> None:
         sys.exit("Pyrite's version changed while the service ran, so start the service again")
     except msgspec.DecodeError:
         raise click.UsageError("Workers are started by `pyrite-daemon run --workers N`.") from None
-    exit_with_parent()
     # Ctrl-C reaches the whole process group, but the daemon has requests to end first.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    logging.basicConfig(level=logging.WARNING, format="%(message)s")
+    logging.basicConfig(level=logging.WARNING, format="%(message)s", stream=sys.stdout)
 
     home = Home.default()
-    daemon = wire.open_socket(zmq.DEALER)
-    daemon.setsockopt(zmq.ROUTING_ID, setup.name.encode())
-    daemon.connect(home.address("jobs"))
     try:
-        engine = _load(setup, home, daemon)
-    except PyriteError as error:
-        daemon.send(wire.encode(jobs.Unfit(str(error))))
+        engine = _load(setup, home)
+    except (PyriteError, _Endless) as error:
+        exit_with_parent()
+        (daemon := _connect(setup, home)).send(wire.encode(jobs.Unfit(str(error))))
         signal.pause()  # until the daemon, which now stops, ends this process
+        daemon.close()
     else:
         engine.run()
 
 
-def _load(setup: jobs.Setup, home: Home, daemon: zmq.Socket[bytes]) -> "Engine":
+def _connect(setup: jobs.Setup, home: Home) -> zmq.Socket[bytes]:
+    daemon = wire.open_socket(zmq.DEALER)
+    daemon.setsockopt(zmq.ROUTING_ID, setup.name.encode())
+    daemon.connect(home.address("jobs"))
+    return daemon
+
+
+def _load(setup: jobs.Setup, home: Home) -> "Engine":
     from pyrite.shared.index import Index
-    from pyrite.worker.engine import Engine
-    from pyrite.worker.prefix_files import PrefixFiles
-    from pyrite.worker.prefixes import Prefixes
-    from pyrite.worker.runtime import Runtime
+    from pyrite.worker.preparer import Preparer
+    from pyrite.worker.sandbox import ForkServer
     from pyrite.worker.text import Text
 
     index = Index(Path(setup.folder))
     if index.checkpoint.fingerprint != setup.fingerprint:
         raise PyriteError(f"The files in {setup.folder} have changed. Start the service again.")
+    signal.signal(signal.SIGVTALRM, _template_loops)
+    signal.setitimer(signal.ITIMER_VIRTUAL, TEXT_SECONDS)
     text = Text(index.checkpoint.folder, index.config)
+    signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+    server = ForkServer(lambda: Preparer(text, setup.plan.context))
+    exit_with_parent()
+
+    # These bring in MLX, which starts threads, and so must come after the fork.
+    from pyrite.worker.engine import Engine
+    from pyrite.worker.prefix_files import PrefixFiles
+    from pyrite.worker.prefixes import Prefixes
+    from pyrite.worker.runtime import Runtime
+
     segments = socket.socket(fileno=setup.segments_fd)
     runtime = Runtime(index, setup.plan, home.address("pool"), setup.name, segments)
     identity = f"{setup.fingerprint} {setup.plan.backend}"
     files = PrefixFiles(home.folder("prefixes"), identity, setup.prefix_cache, runtime.backend)
     gc.freeze()  # or each full collection would walk the index and the libraries again
-    return Engine(daemon, runtime, text, Prefixes(setup.plan, files))
+    return Engine(_connect(setup, home), runtime, text, server, Prefixes(setup.plan, files))
+
+
+def _template_loops(*_: object) -> None:
+    raise _Endless("The model's chat template does not finish. Download the model again.")

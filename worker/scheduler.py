@@ -1,108 +1,96 @@
-"""Which sequences run next, and whether there is memory for them.
+"""Which of the active sequences run next.
 
 All decoding sequences share one pass. Prefill runs in passes of its own, a layer at a time, and
 the two kinds get equal time. Of two prefills the one with less left goes first, so a short
-completion waits for one layer of a long prompt, and not for all of it.
+completion waits for one layer of a long prompt, and not for all of it. The oldest prompt still
+gets a quarter of prefill's time.
 """
 
-import logging
+import math
 import time
-import traceback
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
+from functools import partial
 
 from pyrite.shared import events
-from pyrite.shared.errors import PyriteError
+from pyrite.worker.admission import Admission
+from pyrite.worker.failure import failure
 from pyrite.worker.kv import common_length
-from pyrite.worker.lockstep import Pass
+from pyrite.worker.ledger import Batch, Feeds, Ledger
 from pyrite.worker.prefixes import Prefixes
-from pyrite.worker.runtime import Feed, Runtime
+from pyrite.worker.runtime import Runtime
 from pyrite.worker.sequence import Sequence
 
-log = logging.getLogger(__name__)
-
-MAX_ACTIVE = 16
 MAX_PREFILLS = 3
 # A prompt shares its pass with no more than this many times its own tokens.
 MAX_SLOWDOWN, SHORT_PROMPT = 8, 32
 SCORED_CHUNK = 64  # where every token needs logits, which are large
-PATIENCE_SECONDS = 30  # after which smaller requests stop passing one that waits for memory
-
-
-@dataclass(eq=False)
-class Batch:
-    feeds: dict[Sequence, Feed]  # in the order of the pass's lanes
-    run: Pass
-    bulk: bool
-    layers: int = 0
-
-    @property
-    def left(self) -> int:
-        """The tokens until the first of its sequences has an answer."""
-        in_pass = sum(len(feed.tokens) for feed in self.feeds.values())
-        return max(in_pass, min(sequence.pending for sequence in self.feeds))
+MAX_PASSED = 3  # others' seconds of prefill, for each second of the oldest prompt's
 
 
 class Scheduler:
     def __init__(self, runtime: Runtime, prefixes: Prefixes) -> None:
-        self._runtime, self._plan, self._prefixes = runtime, runtime.plan, prefixes
-        self.queued: list[Sequence] = []
-        self.active: list[Sequence] = []
-        self._batches: list[Batch] = []
+        self._runtime, self._plan = runtime, runtime.plan
+        self.ledger = Ledger(runtime.plan, runtime.borrower, prefixes)
+        self.admission = Admission(runtime, self.ledger, prefixes)
+        self._active, self._batches = self.ledger.active, self.ledger.batches
         self._prefill_lead = 0.0  # the time that prefill has had beyond decode's
+        self._passed = 0.0  # the time that other prompts have had since the oldest had a layer
         self.prefill_tokens = self.decode_tokens = 0
         self.sample_seconds = 0.0
 
-    @property
-    def busy(self) -> bool:
-        return bool(self.queued or self.active)
-
-    def remove(self, sequence: Sequence) -> None:
-        """Take a sequence out, wherever it is, and keep what was computed for it."""
-        if sequence in self.queued:
-            return self.queued.remove(sequence)
-        self.active.remove(sequence)
-        for batch in [batch for batch in self._batches if sequence in batch.feeds]:
-            batch.run.drop(batch.run.lanes[list(batch.feeds).index(sequence)])
-            del batch.feeds[sequence]
-            if not batch.feeds:
-                self._batches.remove(batch)
-        cache, sequence.cache = sequence.cache, None
-        if cache and sequence.request.reuse:
-            cache.rewind(len(cache.tokens))
-            self._prefixes.keep(cache, sequence.request.save, sequence.request.chat)
-
-    def step(self) -> Collection[Sequence]:
-        """Run one layer of one pass, and return the sequences in it."""
+    def step(self) -> Collection[Sequence] | None:
+        """Run one layer of one pass, and return the sequences in it. None if none can run."""
         batch = next((batch for batch in self._batches if not batch.bulk), None) or self._choose()
-        start = time.perf_counter()
+        if batch is None:
+            return None
+        start, oldest = time.perf_counter(), self._oldest_prompt()
         self._runtime.borrower.overlap = all(each.request.overlap for each in batch.feeds)
         try:
             self._advance(batch)
         except Exception as error:
             self._fail(list(batch.feeds), error)
-        elapsed = time.perf_counter() - start
+        batch.layer_seconds = elapsed = time.perf_counter() - start
         self._prefill_lead += elapsed if batch.bulk else -elapsed
+        if batch.bulk:
+            self._passed = 0 if oldest in batch.feeds else self._passed + elapsed
         return batch.feeds
 
-    def rest(self) -> None:
-        """Give back the memory and the pins that idleness does not need."""
-        self._lease()
-        self._runtime.borrower.let_go()
+    def resume(self) -> None:
+        """Go on with the sequences that waited for their grammars."""
+        for sequence in [each for each in self._active if each.can_resume]:
+            if not sequence.sandbox:  # it is about to start one
+                self.admission.make_room()
+                self.ledger.lease()
+            if sequence in self._active and (sequence.sandbox or self.ledger.room >= 0):
+                self._run(sequence, sequence.resume)
 
-    def _choose(self) -> Batch:
-        self._admit()
-        self._make_room()
+    def _choose(self) -> Batch | None:
+        self.admission.expire()
+        for batch in list(filter(self.ledger.overstays, self._batches)):
+            for each in list(batch.feeds):
+                (self.admission.remove if each.abandoned else self.admission.interrupt)(each)
+        self.admission.update()
         self._begin_prefill()
-        decoding = [sequence for sequence in self.active if sequence.decoding]
-        if not (decoding and self._batches):
+        decoding = [sequence for sequence in self._active if sequence.decoding]
+        prefills = [batch for batch in self._batches if batch.wanted]
+        if not (decoding and prefills):
             self._prefill_lead = 0
+        self.ledger.lease()
+        if self.ledger.held() > self.ledger.limit:
+            return None  # until a request that is being read gives its memory back
         if decoding and self._prefill_lead >= 0:
-            batch = self._begin({each: each.next_feed(1) for each in decoding}, bulk=False)
-        else:
-            batch = min(self._batches, key=lambda batch: batch.left)
-        self._lease()
-        return batch
+            return self._begin({each: each.next_feed(1) for each in decoding}, bulk=False)
+        starved = self._starved()
+        return min(prefills, key=lambda each: (starved not in each.feeds, each.left), default=None)
+
+    def _oldest_prompt(self) -> Sequence | None:
+        prompts = [each for each in self._active if each.prefilling]
+        return min(prompts, key=lambda each: each.arrived, default=None)
+
+    def _starved(self) -> Sequence | None:
+        oldest = self._oldest_prompt()
+        seconds = next((each.layer_seconds for each in self._batches if oldest in each.feeds), 1)
+        return oldest if self._passed > MAX_PASSED * seconds else None
 
     def _advance(self, batch: Batch) -> None:
         results = self._runtime.advance(batch.run, batch.bulk)
@@ -114,118 +102,71 @@ class Scheduler:
                 each.emit(events.Progress(done, each.prompt_tokens))
             return
         self._batches.remove(batch)
-        start, tokens = time.perf_counter(), sum(len(feed.tokens) for feed in batch.feeds.values())
+        tokens = sum(len(feed.tokens) for feed in batch.feeds.values())
         self.prefill_tokens += tokens * batch.bulk
         self.decode_tokens += tokens * (not batch.bulk)
         for (sequence, feed), logits in zip(batch.feeds.items(), results, strict=True):
-            try:
-                sequence.take(feed, logits)
-            except Exception as error:
-                self._fail([sequence], error)
+            self._run(sequence, partial(sequence.take, feed, logits))
+
+    def _run(self, sequence: Sequence, action: Callable[[], None]) -> None:
+        start = time.perf_counter()
+        try:
+            action()
+        except Exception as error:
+            self._fail([sequence], error)
+        else:
             if sequence.finished:
-                self.remove(sequence)
+                self.admission.remove(sequence)
         self.sample_seconds += time.perf_counter() - start
 
     def _fail(self, sequences: list[Sequence], error: Exception) -> None:
         for sequence in sequences:
             sequence.emit(failure(error))
-            self.remove(sequence)
-
-    def _admit(self) -> None:
-        for sequence in list(self.queued):
-            if len(self.active) >= MAX_ACTIVE:
-                break
-            if self.active and self._needed([*self.active, sequence]) > self._plan.lease_limit:
-                if time.monotonic() - sequence.arrived > PATIENCE_SECONDS:
-                    break
-                continue
-            self.queued.remove(sequence)
-            sequence.cache = self._prefixes.take(sequence.reusable) or self._runtime.new_cache()
-            self.active.append(sequence)
-            self._lease()
-            self._catch_up(sequence)
-
-    def _catch_up(self, sequence: Sequence) -> None:
-        """Take what others have computed of this prompt, also since it arrived."""
-        assert sequence.cache
-        live = [each.cache for each in self.active if each.cache and each is not sequence]
-        self._prefixes.fill(sequence.cache, sequence.reusable, live)
-
-    def _make_room(self) -> None:
-        """Where growing caches no longer fit, the youngest sequence waits to be prefilled again."""
-        while len(self.active) > 1 and self._needed(self.active) > self._plan.lease_limit:
-            self.remove(youngest := self.active[-1])
-            self.queued.insert(0, youngest)
+            self.admission.remove(sequence)
 
     def _begin_prefill(self) -> None:
         """Put waiting prompts into one pass, so that they share its reads."""
+        ledger = self.ledger
         running = {sequence for batch in self._batches for sequence in batch.feeds}
-        waiting = [each for each in self.active if each not in running and not each.decoding]
-        for sequence in waiting if not self._batches else ():
-            self._catch_up(sequence)
-        shortest = min((batch.left for batch in self._batches), default=self._plan.context * 2)
-        feeds: dict[Sequence, Feed] = {}
-        room = chunk = self._chunk()
+        waiting = [each for each in self._active if each.prefilling and each not in running]
+        prefills = [batch for batch in self._batches if batch.wanted]
+        if not waiting or len(prefills) >= MAX_PREFILLS:
+            return
+        for sequence in waiting if not prefills and ledger.wanted <= ledger.limit else ():
+            self.admission.catch_up(sequence)
+        shortest = min((batch.left for batch in prefills), default=math.inf)
+        if (starved := self._starved()) and starved in waiting:
+            waiting, shortest = [starved], math.inf
+        waiting = [each for each in waiting if 2 * each.pending <= shortest]
+        while waiting and not (feeds := self._feeds(waiting)):
+            if not self.admission.drop_parked():
+                return
+        if waiting:
+            self._begin(feeds, bulk=True)
+
+    def _feeds(self, waiting: list[Sequence]) -> Feeds:
+        ledger = self.ledger
+        feeds: Feeds = {}
+        room = chunk = ledger.chunk(max(each.done for each in waiting))
+        scored_chunk = max(min(SCORED_CHUNK, chunk // ledger.scored_weight), 1)
         for sequence in sorted(waiting, key=lambda each: each.pending):
-            feed = sequence.next_feed(SCORED_CHUNK if sequence.scores_prompt else chunk)
+            feed = sequence.next_feed(scored_chunk if sequence.scores_prompt else chunk)
             # It waits for a long start that another of this pass computes, and then copies it.
             shared = max(
                 (common_length(each.tokens, sequence.reusable) for each in feeds), default=0
             )
             repeats = shared - sequence.done > self._plan.chunk // 2
-            # A scored feed's logits take as much as a whole chunk, so it has a pass to itself.
+            # A scored feed has a pass to itself.
             has_room = len(feed.tokens) <= room and (feed.logits == 1 or not feeds)
-            if has_room and 2 * sequence.pending <= shortest and not repeats:
+            if has_room and not repeats and ledger.held(feeds | {sequence: feed}) <= ledger.limit:
                 feeds[sequence] = feed
                 room = min(room, MAX_SLOWDOWN * max(len(feed.tokens), SHORT_PROMPT))
                 room -= len(feed.tokens) if feed.logits == 1 else room
-        fits = self._held() + self._scratch(feeds) <= self._plan.lease_limit
-        if feeds and (not self._batches or (fits and len(self._batches) < MAX_PREFILLS)):
-            self._begin(feeds, bulk=True)
+        return feeds
 
-    def _chunk(self) -> int:
-        """A long chunk takes only memory that no cache needs, and leaves half of it to the pool."""
-        plan = self._plan
-        caches = self._needed(self.active) + self._prefixes.nbytes
-        spare = max(plan.lease_limit - caches, 0) // 2 // plan.footprint.scratch_per_token
-        return min(plan.chunk + spare, plan.long_chunk)
-
-    def _begin(self, feeds: dict[Sequence, Feed], bulk: bool) -> Batch:
-        self._batches.append(Batch(feeds, self._runtime.begin(list(feeds.values())), bulk))
+    def _begin(self, feeds: Feeds, bulk: bool) -> Batch:
+        scratch = self.ledger.scratch(feeds) if bulk else 0
+        for feed in feeds.values():  # even if the pass is cancelled
+            feed.cache.longest = max(feed.cache.longest, len(feed.cache.tokens) + len(feed.tokens))
+        self._batches.append(Batch(feeds, self._runtime.begin(list(feeds.values())), bulk, scratch))
         return self._batches[-1]
-
-    def _needed(self, sequences: list[Sequence]) -> int:
-        """The most that these take: their caches, and a prefill pass or those that now run."""
-        prompts = [each for each in sequences if not each.decoding]
-        chunk = self._plan.chunk
-        tokens = min(sum(chunk if each.scores_prompt else each.pending for each in prompts), chunk)
-        context = max((len(each.tokens) for each in prompts), default=0)
-        scratch = max(self._plan.footprint.scratch(tokens, context), self._running_scratch())
-        return scratch + sum(each.kv_bytes for each in sequences)
-
-    def _scratch(self, feeds: dict[Sequence, Feed]) -> int:
-        tokens = sum(
-            len(feed.tokens) if feed.logits == 1 else self._plan.chunk for feed in feeds.values()
-        )
-        context = max((each.done + len(feed.tokens) for each, feed in feeds.items()), default=0)
-        return self._plan.footprint.scratch(tokens, context)
-
-    def _running_scratch(self) -> int:
-        return sum(self._scratch(batch.feeds) for batch in self._batches if batch.bulk)
-
-    def _held(self) -> int:
-        return self._running_scratch() + sum(sequence.kv_bytes for sequence in self.active)
-
-    def _lease(self) -> None:
-        held = self._held()
-        while held + self._prefixes.nbytes > self._plan.lease_limit and self._prefixes.evict():
-            pass
-        self._runtime.borrower.lease(held + self._prefixes.nbytes)
-
-
-def failure(error: Exception) -> events.Failure:
-    if isinstance(error, PyriteError):
-        return events.Failure(error.code, str(error))
-    # The error's own text may quote the prompt, so the log gets only where it happened.
-    log.error("%s\n%s", type(error).__name__, "".join(traceback.format_tb(error.__traceback__)))
-    return events.Failure("internal", f"The worker failed with {error!r:.300}. Please report it.")

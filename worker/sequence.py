@@ -5,28 +5,41 @@ import time
 from collections.abc import Callable
 
 import numpy as np
+from greenlet import greenlet
 
 from pyrite.shared import events
 from pyrite.shared.plan import Plan
 from pyrite.shared.requests import Generate
+from pyrite.shared.sizes import round_up
+from pyrite.worker.guide import Guide
 from pyrite.worker.kv import SequenceCache
 from pyrite.worker.runtime import Feed
-from pyrite.worker.text import Text
+from pyrite.worker.sandbox import Sandbox
+from pyrite.worker.text import Encoded, Text
 
 KV_AHEAD = 256  # tokens of KV cache that are leased before they are needed
+TOKEN_BYTES = 128  # in lists of tokens, and in the pieces of text that the parser holds
 
 
 class Sequence:
     def __init__(
-        self, request: Generate, text: Text, plan: Plan, emit: Callable[[events.Event], None]
+        self,
+        request: Generate,
+        encoded: Encoded,
+        text: Text,
+        guide: Guide | None,
+        plan: Plan,
+        emit: Callable[[events.Event], None],
     ) -> None:
-        self.request, self._plan, self.emit = request, plan, emit
-        encoded = text.encode(request.prompt, plan.context)
+        self.request, self._guide, self._plan, self.emit = request, guide, plan, emit
         self.tokens, self._marks = list(encoded.tokens), encoded.marks
         self.prompt_tokens = len(self.tokens)
         room = plan.context - self.prompt_tokens
-        self._max_tokens = room if request.max_tokens is None else min(request.max_tokens, room)
-        self._reply = text.reply(request, encoded, self._max_tokens)
+        self.max_tokens = room if request.max_tokens is None else min(request.max_tokens, room)
+        self._reply = text.reply(request, encoded, self.max_tokens, guide)
+        self._task: greenlet | None = None  # chooses a token, and may wait for the guide
+        self.options_bytes = 0
+        self.abandoned = 0.0  # when its client went away
         self.scores_prompt = request.echo and request.logprobs is not None
         self.cache: SequenceCache | None = None  # None while it is queued
         self._computed = 0  # of the prompt's tokens, and not taken from a cache
@@ -47,7 +60,7 @@ class Sequence:
 
     @property
     def decoding(self) -> bool:
-        return self.pending == 1 and len(self.tokens) > self.prompt_tokens
+        return self.pending == 1 and len(self.tokens) > self.prompt_tokens and not self.blocked
 
     @property
     def reusable(self) -> list[int]:
@@ -56,10 +69,38 @@ class Sequence:
         return self.tokens[:-1] if self.request.reuse and not scoring else []
 
     @property
-    def kv_bytes(self) -> int:
-        length = len(self.tokens) + KV_AHEAD - len(self.tokens) % KV_AHEAD
+    def prefilling(self) -> bool:
+        return not (self.decoding or self.blocked or self.abandoned)
+
+    @property
+    def blocked(self) -> bool:
+        return bool(self._task)
+
+    @property
+    def sandbox(self) -> Sandbox | None:
+        return self._guide.sandbox if self._guide else None
+
+    @property
+    def can_resume(self) -> bool:
+        return self.blocked and (self.sandbox is None or self.sandbox.ready)
+
+    @property
+    def idle_bytes(self) -> int:
+        """What it holds even while it is queued."""
+        sampling = self.request.sampling
+        biased = sampling.logit_bias or sampling.presence_penalty or sampling.frequency_penalty
+        rows = bool(biased) + self.blocked
+        return self.options_bytes + TOKEN_BYTES * len(self.tokens) + rows * self._plan.logits_bytes
+
+    @property
+    def peak_bytes(self) -> int:
+        return self.nbytes(len(self.tokens))
+
+    def nbytes(self, length: int) -> int:
+        """What it holds while it runs, with this many tokens in its cache."""
         length = max(length, self.cache.longest if self.cache else 0)
-        return self._plan.footprint.kv(min(length, self._plan.context))
+        cache = self._plan.footprint.kv(min(round_up(length, KV_AHEAD), self._plan.context))
+        return cache + self.idle_bytes + (self._guide.nbytes if self._guide else 0)
 
     def next_feed(self, most: int) -> Feed:
         """The next chunk, of at most `most` tokens.
@@ -71,7 +112,6 @@ class Sequence:
         start, stop = self.done, self.done + math.ceil(self.pending / chunks)
         if self.cache.recurrent:
             stop = min([stop, *(mark for mark in self._marks if mark > start)])
-        self.cache.longest = max(self.cache.longest, stop)  # even if the pass is cancelled
         scoring = self.scores_prompt and start < self.prompt_tokens
         return Feed(self.cache, self.tokens[start:stop], stop - start if scoring else 1)
 
@@ -86,14 +126,39 @@ class Sequence:
             fresh = logits[self._echoed - start : self.prompt_tokens - 1 - start]
             self.emit(self._reply.echo(self._echoed, fresh))
             self._echoed = self.done
-        if self.pending:
-            return
-        if self._max_tokens:
-            self.emit(self._reply.step(logits[-1]))
+        if self.abandoned:
+            self.finished = True
+        elif not self.pending:
+            self._task = greenlet(self._choose)
+            self._task.switch(logits[-1].copy() if self._guide else logits[-1])
+
+    def resume(self) -> None:
+        assert self._task
+        self._task.switch()
+
+    def pause(self) -> None:
+        """Give up the sandbox while it waits for memory."""
+        if self._guide:
+            self._guide.close()
+
+    def close(self) -> None:
+        """The garbage collector cannot free a suspended greenlet, so it is ended here."""
+        self.pause()
+        if self._task:
+            self._task.throw()
+
+    def abandon(self) -> None:
+        self.abandoned, self.emit = time.monotonic(), lambda event: None
+        self.pause()
+
+    def _choose(self, logits: np.ndarray) -> None:
+        in_prompt = len(self.tokens) == self.prompt_tokens
+        if self.max_tokens:
+            self.emit(self._reply.step(logits))
             self.tokens.append(self._reply.token)
         if in_prompt:
             self._first_token = time.monotonic()
-        if self._reply.finish_reason or not self._max_tokens:
+        if self._reply.finish_reason or not self.max_tokens:
             self._finish()
 
     def _finish(self) -> None:

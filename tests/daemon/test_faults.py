@@ -28,7 +28,7 @@ ENDLESS = Generate(Raw([9, 8, 7]), feed=[50] * 2000, reuse=False)
 
 def many_experts(folder):
     """More than its smallest budget can hold."""
-    return tiny.build("granite_bf16", folder, num_local_experts=160)
+    return tiny.build("granite_bf16", folder, num_local_experts=160, intermediate_size=384)
 
 
 @pytest.fixture(scope="module")
@@ -107,9 +107,9 @@ def test_garbage_and_deaf_clients_harm_only_themselves(small_pool):
         frames = {
             b"\xc1 not msgpack": "malformed",
             b"\x91" * 100_000: "malformed",
-            msgpack.packb((1, {"type": "Generate", "prompt": 5})): "malformed",
+            msgpack.packb((wire.VERSION, {"type": "Generate", "prompt": 5})): "malformed",
             msgpack.packb((99, {})): "protocol 99",
-            with_schema(b"\x81\xa1a" * 1015 + b"\x80"): "nested|cannot be sent",
+            with_schema(b"\x81\xa1a" * 1015 + b"\x80"): "nested|cannot be sent|malformed",
             with_schema(b"\x81\xa1a" * 300 + b"\x80"): "nested",
             with_schema(msgpack.packb({"a": msgpack.Timestamp(0)})): "cannot be sent",
         }
@@ -221,7 +221,8 @@ def test_memory_is_given_back_under_pressure_and_taken_again(tmp_path):
         f"service.spare_memory = lambda budget: int(Path({str(spare)!r}).read_text() or 0)\n"
         "service.TICK_SECONDS = service.IDLE_TICK_SECONDS = 0.2\n"
     )
-    with service(folder, env={"PYTHONPATH": str(tmp_path)}) as running:
+    path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    with service(folder, env={"PYTHONPATH": path}) as running:
         running.expected = answer(running.ask(greedy(range(10, 30))))
         full = wait_for(lambda: not (pool := running.status().pool).warming and pool.slots)
         spare.write_text("-1000000000")

@@ -7,6 +7,7 @@ from pyrite.daemon.planner import LEAST_SLOTS, Planner
 from pyrite.daemon.system import next_yield
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.index import Index
+from pyrite.shared.plan import LEAST_CHUNK
 from pyrite.shared.sizes import parse_size
 
 
@@ -20,8 +21,10 @@ def test_every_budget_is_kept_and_holds_its_context(granite, backend, zero_copy,
         plan = planner.plan(memory)
         assert plan.runtime + plan.trunk + plan.pool <= memory
         cost = plan.footprint
-        assert cost.kv(plan.context) + cost.scratch(plan.chunk, plan.context) <= plan.lease_limit
-        assert plan.pool - workers * plan.lease_limit >= LEAST_SLOTS * plan.slot_bytes
+        least = cost.kv(plan.context) + cost.scratch(LEAST_CHUNK, plan.context)
+        assert least + plan.reserve <= plan.lease_limit
+        leases = workers * plan.lease_limit + plan.gateway_limit
+        assert plan.pool - leases >= LEAST_SLOTS * plan.slot_bytes
         trunks.append(plan.trunk)
     assert trunks[0] < trunks[-1] / 10 and trunks[-1] == planner.trunk_bytes
 

@@ -2,31 +2,41 @@
 
 import random
 from collections import Counter
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from pyrite.shared import jobs
 from pyrite.shared.events import Done, Failure, Progress
-from pyrite.shared.plan import Footprint
+from pyrite.shared.plan import LEAST_CHUNK, Footprint
 from pyrite.shared.requests import Generate, Raw
-from pyrite.worker import engine
+from pyrite.worker import admission, engine, scheduler, sequence
 from pyrite.worker.kv import SequenceCache
 from pyrite.worker.prefixes import Prefixes
 from pyrite.worker.scheduler import Scheduler
 from pyrite.worker.sequence import Sequence
 from pyrite.worker.text.text import Encoded
 
-CONTEXT, CHUNK, LAYERS = 3000, 256, 3
-FOOTPRINT = Footprint(10, 500, scratch_per_token=40, scratch_per_context=2, scratch_fixed=300)
-LEAST = FOOTPRINT.kv(CONTEXT) + FOOTPRINT.scratch(CHUNK, CONTEXT)  # as the planner leaves it
+CONTEXT, CHUNK, LAYERS, RESERVE = 3000, 256, 3, 7_000_000
+FOOTPRINT = Footprint(10_000, 500_000, 40_000, scratch_per_context=2000, scratch_fixed=300_000)
+LOGITS = 60_000
+# As the planner leaves it.
+LEAST = FOOTPRINT.kv(CONTEXT) + FOOTPRINT.scratch(LEAST_CHUNK, CONTEXT) + RESERVE
+
+
+@pytest.fixture(autouse=True)
+def clock(monkeypatch):
+    """Each layer takes a second."""
+    now = SimpleNamespace(monotonic=lambda: Worker.now, perf_counter=lambda: Worker.now)
+    for module in admission, engine, scheduler, sequence:
+        monkeypatch.setattr(module, "time", now)
 
 
 class Reply:
     token, count, stop, finish_reason = 0, 0, None, None
 
-    def __init__(self, request, encoded, max_tokens):
+    def __init__(self, request, encoded, max_tokens, guide):
         self.max_tokens = max_tokens
 
     def step(self, logits):
@@ -37,7 +47,12 @@ class Reply:
         pass
 
 
-TEXT = SimpleNamespace(encode=lambda raw, limit: Encoded(raw.prompt, marks=[100]), reply=Reply)
+TEXT = SimpleNamespace(reply=Reply)
+
+
+class NoFiles:
+    def __getattr__(self, name):
+        return lambda *arguments, **options: iter(())
 
 
 class Run:
@@ -52,10 +67,13 @@ class Worker:
     """Stands for the runtime and the pool, and checks each layer against the lease."""
 
     moe_layers = range(LAYERS - 1)
+    now, pressure = 1.0, 0
 
     def __init__(self, limit, recurrent=False):
         self.plan = SimpleNamespace(
             lease_limit=limit,
+            reserve=RESERVE,
+            logits_bytes=LOGITS,
             pool=4 * limit,
             context=CONTEXT,
             chunk=CHUNK,
@@ -63,22 +81,34 @@ class Worker:
             footprint=FOOTPRINT,
         )
         self.recurrent, self.borrower, self.leased = recurrent, self, 0
-        files = SimpleNamespace(save=lambda cache: iter(()), extend=lambda cache, tokens: None)
-        self.prefixes = Prefixes(self.plan, files)
+        self.prefixes = Prefixes(self.plan, NoFiles())
         self.scheduler = Scheduler(self, self.prefixes)
-        self.runs, self.events, self.begun = [], [], Counter()
+        self.runs, self.events, self.begun, self.chunks = [], [], Counter(), []
+        self.layers_run = 0
 
-    def submit(self, tokens, max_tokens, scored=False, reuse=True):
+    def submit(self, tokens, max_tokens, scored=False, reuse=True, emit=None):
+        Worker.now += 0.001
         request = Generate(Raw(tokens), max_tokens, logprobs=0, echo=scored, reuse=reuse)
-        self.scheduler.queued.append(Sequence(request, TEXT, self.plan, self.events.append))
-        return self.scheduler.queued[-1]
+        encoded = Encoded(tokens, marks=[100])
+        new = Sequence(request, encoded, TEXT, None, self.plan, emit or self.events.append)
+        self.scheduler.ledger.queued.append(new)
+        return new
 
     def step(self, times=1):
         for _ in range(times):
-            if self.scheduler.busy:
-                self.scheduler.step()
+            if self.scheduler.step() is None:
+                break
         assert not [event for event in self.events if isinstance(event, Failure)]
         self.events[:] = [event for event in self.events if isinstance(event, Done)]
+
+    def finish(self, wanted, most=10_000):
+        """The layers that pass until a sequence is finished."""
+        start = self.layers_run
+        for _ in range(most):
+            if wanted.finished:
+                return self.layers_run - start
+            self.step()
+        raise TimeoutError
 
     def lease(self, nbytes):
         self.leased = nbytes
@@ -88,23 +118,27 @@ class Worker:
 
     def begin(self, feeds):
         for feed in feeds:
-            (owner,) = [each for each in self.scheduler.active if each.cache is feed.cache]
+            (owner,) = [each for each in self.scheduler.ledger.active if each.cache is feed.cache]
             self.begun[owner, owner.done] += 1
+            self.chunks.append(len(feed.tokens))
         self.runs = [run for run in self.runs if run.lanes and run.layers < LAYERS]
         self.runs.append(Run(feeds))
         return self.runs[-1]
 
     def advance(self, run, bulk):
         held = self.prefixes.nbytes
-        held += sum(FOOTPRINT.kv(each.cache.longest) for each in self.scheduler.active)
+        held += sum(FOOTPRINT.kv(each.cache.longest) for each in self.scheduler.ledger.active)
         for each in self.runs:
             if feeds := [f for f in each.lanes if len(f.tokens) > 1 and each.layers < LAYERS]:
-                tokens = sum(CHUNK if f.logits > 1 else len(f.tokens) for f in feeds)
+                tokens = sum(len(f.tokens) for f in feeds)
+                held += sum(2 * LOGITS * f.logits for f in feeds if f.logits > 1)
                 held += FOOTPRINT.scratch(
                     tokens, max(len(f.cache.tokens + f.tokens) for f in feeds)
                 )
         assert held <= self.leased <= self.plan.lease_limit
         run.layers += 1
+        self.layers_run += 1
+        Worker.now += 1
         return [np.zeros((f.logits, 1)) for f in run.lanes] if run.layers == LAYERS else None
 
 
@@ -117,10 +151,11 @@ def test_every_request_ends_within_the_lease_and_little_is_done_twice(seed):
         length = rng.randint(1, rng.choice([40, 300, CONTEXT - 300]))
         tokens = [rng.randrange(3)] * (length - 1) + [rng.randrange(9)]
         options = {"scored": rng.random() < 0.25, "reuse": rng.random() < 0.7}
-        sequence = worker.submit(tokens, rng.choice([0, 3, 100]), **options)
+        latest = worker.submit(tokens, rng.choice([0, 3, 100]), **options)
+        worker.pressure = rng.choice([0, 0, 0, LEAST])
         worker.step(rng.choice([0, 2, 30]))
-        if not sequence.finished and rng.random() < 0.15:
-            worker.scheduler.remove(sequence)
+        if not latest.finished and rng.random() < 0.15:
+            worker.scheduler.admission.cancel(latest)
         else:
             staying += 1
     worker.step(10_000)
@@ -141,7 +176,7 @@ def test_a_scored_prompt_waits_for_memory_instead_of_starting_over():
     assert len(worker.events) == 4 and worker.begun[scored, 0] == 1
 
 
-@pytest.mark.parametrize("room", [1.15, 1.5, 3])
+@pytest.mark.parametrize("room", [1, 1.15, 1.5, 3])
 def test_a_short_request_passes_a_chunk_of_any_length(room):
     worker = Worker(int(LEAST * room))
     long = worker.submit([1] * 2900, 1)
@@ -151,14 +186,98 @@ def test_a_short_request_passes_a_chunk_of_any_length(room):
     assert short.finished and long.done == 0
 
 
-def test_only_a_request_that_others_hold_up_is_told_that_it_waits(monkeypatch):
-    monkeypatch.setattr(engine, "PULSE_SECONDS", -1)  # as if each layer were slow
+def test_small_requests_keep_passing_one_that_waits_for_memory_and_it_still_runs():
     worker = Worker(LEAST)
-    running = engine.Engine(None, worker, TEXT, worker.prefixes)
+    first, waiting = worker.submit([1] * 2000, 500), worker.submit([2] * 2600, 5)
+    while not first.decoding:
+        worker.step()
+    waits = []
+    while not waiting.finished:
+        waits.append(worker.finish(worker.submit([3] * 20, 2, reuse=False)))
+        assert len(waits) < 1000
+    assert first.finished and max(waits) <= 6 * LAYERS
+
+
+def test_endless_younger_requests_do_not_keep_a_large_one_out():
+    worker = Worker(LEAST)
+    worker.submit([1] * 900, 40)
+    large = worker.submit([2] * 2900, 1)
+    for number in range(200):
+        if len(worker.scheduler.ledger.queued) < 3:
+            worker.submit([3 + number] * 900, 40)
+        worker.step(5)
+    assert large.finished
+
+
+def test_endless_short_prompts_do_not_starve_a_long_prefill():
+    worker = Worker(5 * LEAST)
+    long = worker.submit([1] * 2900, 1)
+    for _ in range(300):
+        if len(worker.scheduler.ledger.active) < 6:
+            worker.submit([2] * 20, 1, reuse=False)
+        worker.step()
+    assert long.finished
+
+
+def test_a_brief_request_has_a_seat_beside_a_full_batch():
+    worker = Worker(20 * LEAST)
+    for _ in range(admission.MAX_ACTIVE + 3):
+        worker.submit([1] * 5, 2000)
+    worker.step(2 * LAYERS)
+    assert len(worker.scheduler.ledger.active) == admission.MAX_ACTIVE
+    assert worker.finish(worker.submit([2] * 20, 2)) <= 6 * LAYERS
+
+
+@pytest.mark.parametrize("recurrent", [False, True])
+@pytest.mark.parametrize("resend_first", [False, True])
+def test_a_client_that_gives_up_after_each_layer_loses_no_work(recurrent, resend_first):
+    patient = Worker(LEAST, recurrent)
+    layers = patient.finish(patient.submit([1] * 2900, 1))
+    worker = Worker(LEAST, recurrent)
+    latest = worker.submit([1] * 2900, 1)
+    for _ in range(layers):
+        worker.step()
+        if not latest.finished:
+            if not resend_first:
+                worker.scheduler.admission.cancel(latest)
+                assert worker.scheduler.step() is None
+            earlier, latest = latest, worker.submit([1] * 2900, 1)
+            if resend_first:
+                worker.scheduler.admission.cancel(earlier)
+    assert latest.finished and worker.layers_run == layers
+
+
+def test_a_parked_chunk_gives_way_and_does_not_stay():
+    worker = Worker(LEAST)
+    for token in 1, 2:
+        gone = worker.submit([token] * 2900, 1, reuse=True)
+        worker.step()
+        worker.scheduler.admission.cancel(gone)
+        assert worker.scheduler.admission.parked == [gone]
+    Worker.now += admission.PARKED_SECONDS + 1
+    worker.step()
+    assert worker.leased == 0
+
+
+def test_chunks_shrink_when_the_system_is_short_of_memory():
+    worker = Worker(5 * LEAST)
+    long = worker.submit([1] * 2900, 1)
+    worker.step()
+    assert worker.chunks[0] > 2 * CHUNK
+    worker.pressure = worker.plan.lease_limit
+    worker.step()
+    assert worker.leased < LEAST
+    worker.finish(long)
+    assert max(worker.chunks[1:]) <= LEAST_CHUNK
+
+
+def test_only_a_request_that_others_hold_up_is_told_that_it_waits():
+    worker = Worker(LEAST)
+    running = engine.Engine(None, worker, TEXT, None, worker.prefixes)
     worker.scheduler = running._scheduler
     for id in (1, 2):  # there is memory for one
-        running._handle(jobs.Start(id, Generate(Raw([id] * 2000), 5)))
+        running._sequences[id] = worker.submit([id] * 2000, 5, emit=partial(running._emit, id))
     while 1 in running._sequences:
-        running._step()
+        running._pulse(worker.scheduler.step())
     told = {id for id, event in running._outbox if isinstance(event, Progress) and event.waiting}
     assert told == {2}

@@ -32,13 +32,17 @@ def at_once(running, requests):
         return list(pool.map(running.ask, requests))
 
 
-def test_concurrent_answers_equal_lone_ones_even_when_memory_runs_short(cramped):
+def test_concurrent_answers_equal_lone_ones_even_when_memory_runs_short(tmp_path):
+    # Its KV cache is large beside the memory that is kept for reading requests.
+    wide = {"hidden_size": 512, "num_attention_heads": 8, "num_key_value_heads": 8}
+    folder = tiny.build("granite", tmp_path, **wide)
     requests = [
         greedy(prompt(n, size), 24, reuse=False) for n, size in enumerate([5, 40, 1500] * 4)
     ]
-    alone = [answer(cramped.ask(request)) for request in requests]
-    assert [answer(events) for events in at_once(cramped, requests)] == alone
-    wait_for(lambda: cramped.status().budget.leased == 0)
+    with service(folder, tight(folder)) as running:
+        alone = [answer(running.ask(request)) for request in requests]
+        assert [answer(events) for events in at_once(running, requests)] == alone
+        wait_for(lambda: running.status().budget.leased == 0)
 
 
 def test_a_short_request_passes_a_long_prefill(tiny_service):

@@ -1,6 +1,7 @@
 """Keep a capped service under mixed load while killing its worker, and check that it holds.
 
 Every request is greedy and has been answered once before, alone, so a wrong answer shows.
+One more client sends the costly requests of `loads.py`, in turn.
 """
 
 import os
@@ -16,6 +17,7 @@ from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from functools import partial
+from itertools import cycle
 from typing import Any
 
 import psutil
@@ -27,7 +29,7 @@ from pyrite.shared.events import Delta
 from pyrite.shared.home import Home
 from pyrite.shared.requests import Chat, Generate, Sampling, Turn
 from pyrite.shared.status import Status
-from pyrite.tools.bench import cap
+from pyrite.tools.bench import cap, loads
 from pyrite.tools.bench.session import Session, is_ready, temporary_session
 from pyrite.tools.bench.text import passages
 from pyrite.tools.bench.web import Gateway
@@ -36,6 +38,7 @@ TOKENS = 12
 QUESTIONS = 8
 HANG_SECONDS = 120  # with no event at all
 DISCONNECTS = 0.2  # of requests
+LOAD_GAP_SECONDS = 5
 
 Pieces = Generator[str, None, None]  # of an answer; closing it disconnects
 
@@ -76,18 +79,22 @@ class Soak:
         }
         self._end = time.monotonic() + seconds
         self._heard: dict[int, float] = {}  # when each client last had an event
+        self._pids = _pids(get_status(self._home))
         self._lock = threading.Lock()
         self.outcomes: Counter[str] = Counter()
 
     def run(self, clients: int, kill_every: float) -> dict[str, Any]:
         samples: list[dict[str, int]] = []
         restarts: list[float] = []
-        with ThreadPoolExecutor(clients) as pool:
+        with ThreadPoolExecutor(clients + 1) as pool:
             running = [pool.submit(self._client, seed) for seed in range(clients)]
+            running.append(pool.submit(self._costly_client))
             while time.monotonic() + kill_every < self._end:
                 time.sleep(kill_every - (restarts[-1] if restarts else 0))
                 samples.append(_resources(status := get_status(self._home)))
+                self._check_processes(status)
                 restarts.append(self._session.kill_worker())
+                self._pids = _pids(get_status(self._home))
                 if time.monotonic() - min(self._heard.values()) > HANG_SECONDS:
                     self._count("hung")
                     os.kill(status.daemon_pid, signal.SIGTERM)  # frees the clients
@@ -132,6 +139,23 @@ class Soak:
                     self._count("failed")
                     time.sleep(1)
 
+    def _costly_client(self) -> None:
+        for name, load in cycle(loads.LOADS.items()):
+            if time.monotonic() + LOAD_GAP_SECONDS > self._end:
+                return
+            time.sleep(LOAD_GAP_SECONDS)
+            for outcome in loads.apply(load, self._home):
+                if loads.is_harmless(outcome) or outcome == "unavailable":  # by a worker's death
+                    self._count("costly")
+                else:
+                    print(f"The load {name} failed: {outcome}", file=sys.stderr)
+                    self._count("failed")
+
+    def _check_processes(self, status: Status) -> None:
+        if _pids(status) != self._pids:
+            print("A process died that the soak did not kill", file=sys.stderr)
+            self._count("failed")
+
     def _count(self, outcome: str) -> None:
         with self._lock:
             self.outcomes[outcome] += 1
@@ -140,12 +164,12 @@ class Soak:
 def soak(
     model: str, memory: int, minutes: float, clients: int, kill_every: float
 ) -> dict[str, Any]:
-    with _capped_service(model, memory) as session:
+    with capped_service(model, memory) as session:
         return Soak(session, minutes * 60).run(clients, kill_every)
 
 
 @contextmanager
-def _capped_service(model: str, memory: int) -> Iterator[Session]:
+def capped_service(model: str, memory: int) -> Iterator[Session]:
     """The clients stay outside the cap: they stand for editors."""
     run = [sys.executable, "-m", "pyrite.daemon", "run", f"--model={model}", f"--memory={memory}"]
     with temporary_session({}) as session, cap.limited(memory, cap.check_possible()) as prefix:
@@ -157,6 +181,10 @@ def _capped_service(model: str, memory: int) -> Iterator[Session]:
         finally:
             processes.end(processes.family(daemon.pid))
             daemon.wait()
+
+
+def _pids(status: Status) -> list[int | None]:
+    return [status.gateway_pid, *(worker.pid for worker in status.workers)]
 
 
 def _resources(status: Status) -> dict[str, int]:

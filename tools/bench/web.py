@@ -20,17 +20,21 @@ class Gateway:
         if key := load_settings(home).api_key:
             self._headers["Authorization"] = f"Bearer {key}"
 
+    def post(self, route: str, data: bytes | None) -> HTTPConnection:
+        """Send `data`, or GET without it."""
+        connection = HTTPConnection(self._address, timeout=self._timeout)
+        connection.request("GET" if data is None else "POST", route, data, self._headers)
+        return connection
+
     def events(self, route: str, body: dict[str, Any] | None = None) -> Generator[Any, None, None]:
         """POST `body`, or GET, and yield each JSON object of the reply. Closing it disconnects."""
-        method, data = ("GET", None) if body is None else ("POST", json.dumps(body))
-        with closing(HTTPConnection(self._address, timeout=self._timeout)) as connection:
-            connection.request(method, route, data, self._headers)
-            with connection.getresponse() as response:
-                for line in response:
-                    if line.startswith((b"data: {", b"{")):
-                        event = json.loads(line.removeprefix(b"data: "))
-                        if error := event.get("error"):
-                            raise PyriteError(error["message"])
-                        yield event
-                if response.status != 200:
-                    raise PyriteError(f"{route} answered {response.status} {response.reason}.")
+        data = None if body is None else json.dumps(body).encode()
+        with closing(self.post(route, data)) as connection, connection.getresponse() as response:
+            for line in response:
+                if line.startswith((b"data: {", b"{")):
+                    event = json.loads(line.removeprefix(b"data: "))
+                    if error := event.get("error"):
+                        raise PyriteError(error["message"])
+                    yield event
+            if response.status != 200:
+                raise PyriteError(f"{route} answered {response.status} {response.reason}.")

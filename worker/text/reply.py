@@ -2,7 +2,10 @@
 
 import codecs
 import time
-from typing import TYPE_CHECKING
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
 
 from pyrite.shared.events import Candidate, Delta, FinishReason, TokenLogprobs
 from pyrite.shared.requests import Generate, Infill, Raw
@@ -14,8 +17,18 @@ from pyrite.worker.text.parser import Parser, Shape
 from pyrite.worker.text.sampler import Logits, Sampler
 from pyrite.worker.text.vocabulary import Vocabulary
 
-if TYPE_CHECKING:
-    from pyrite.worker.text.constraint import Constraint
+
+class Constraining(Protocol):
+    """A `Constraint`, in this process or in another."""
+
+    @property
+    def complete(self) -> bool: ...
+
+    def allowed(self) -> NDArray[np.bool_]: ...
+
+    def advance(self, tokens: list[int]) -> None: ...
+
+    def validate(self, answer: str) -> None: ...
 
 
 class Reply:
@@ -28,7 +41,7 @@ class Reply:
         shape: Shape,
         ends: set[int],
         sampler: Sampler,
-        constraint: "Constraint | None",
+        constraint: Constraining | None,
     ) -> None:
         self.token = -1  # the latest
         self.count = 0

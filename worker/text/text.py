@@ -10,11 +10,11 @@ from tokenizers import Encoding
 
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.files import read_json
-from pyrite.shared.requests import Chat, Generate, Infill, Prompt
+from pyrite.shared.requests import Chat, Generate, Infill, Prompt, Raw
 from pyrite.worker.text import infill
 from pyrite.worker.text.chat import ChatTemplate
 from pyrite.worker.text.parser import Shape
-from pyrite.worker.text.reply import Reply
+from pyrite.worker.text.reply import Constraining, Reply
 from pyrite.worker.text.sampler import Defaults, Sampler
 from pyrite.worker.text.vocabulary import BREAK, Vocabulary, token_text
 
@@ -53,7 +53,7 @@ class Text:
         source = _template_source(folder, settings, config)
         self._vocabulary = vocabulary = Vocabulary(folder / "tokenizer.json", settings, source)
         self._model_size: int = config.get("vocab_size", vocabulary.size)
-        self._size = min(vocabulary.size, self._model_size)
+        self.size = min(vocabulary.size, self._model_size)
         self._defaults = Defaults.read(generation)
         self._infill = infill.find_format(vocabulary.find)
         names = {
@@ -62,6 +62,7 @@ class Text:
             if key.endswith("_token") and isinstance(value, str | dict)
         }
         self._chat = ChatTemplate(source, names, vocabulary.escape) if source else None
+        self.form = self._chat.form if self._chat else Shape().form
         self._ends = self._find_ends([generation, config], names.get("eos_token", ""))
 
     def encode(self, prompt: Prompt, limit: int | None = None) -> Encoded:
@@ -91,19 +92,41 @@ class Text:
             advice = f"Pyrite counts up to {most:,}. Count it in parts."
             raise PyriteError(f"{error.cause}, and {advice}", error.code) from None
 
-    def reply(self, request: Generate, encoded: Encoded, max_tokens: int) -> Reply:
+    def reply(
+        self,
+        request: Generate,
+        encoded: Encoded,
+        max_tokens: int,
+        constraint: Constraining | None = None,
+    ) -> Reply:
+        """Without a `constraint` from elsewhere, one is made here if the request needs it."""
         self._check_ids(request.feed, "The feed")
-        ends = self._ends
-        if isinstance(request.prompt, Infill) and self._infill:
-            ends = ends | self._find_all(*self._infill.tokens, *self._infill.ends)
-        tokens, shape = encoded.tokens, encoded.shape
-        sampler = Sampler(request.sampling, self._defaults, tokens, self._size)
-        constraint = None
-        if (request.json_schema is not None or shape.must_call) and not request.feed:
-            constraint = self._constrain(shape, request.json_schema, ends)
+        tokens, shape, ends = encoded.tokens, encoded.shape, self._ends_of(request)
+        sampler = Sampler(request.sampling, self._defaults, tokens, self.size)
+        if constraint is None and self.is_constrained(request, shape):
+            constraint = self.constrain(request, shape)
         return Reply(
             request, tokens, max_tokens, self._vocabulary, shape, ends, sampler, constraint
         )
+
+    def is_constrained(self, request: Generate, shape: Shape) -> bool:
+        return (request.json_schema is not None or shape.must_call) and not request.feed
+
+    def constrain(self, request: Generate, shape: Shape) -> "Constraint":
+        from pyrite.worker.text.constraint import Constraint
+
+        ends = sorted(self._ends_of(request))
+        return Constraint(self._index, self._vocabulary, shape, request.json_schema, ends)
+
+    def load_grammars(self) -> None:
+        """Do now what the first constraint would, so that forked processes share it."""
+        if self._ends:
+            self.constrain(Generate(Raw(""), json_schema={}), Shape()).allowed()
+
+    def _ends_of(self, request: Generate) -> set[int]:
+        if isinstance(request.prompt, Infill) and self._infill:
+            return self._ends | self._find_all(*self._infill.tokens, *self._infill.ends)
+        return self._ends
 
     def _encode_chat(self, chat: Chat, limit: int | None) -> Encoded:
         if self._chat is None:
@@ -150,7 +173,7 @@ class Text:
         ends = self._find_all(eos)
         for value in (each.get("eos_token_id") for each in settings):
             listed = value if isinstance(value, list) else [value]
-            ends.update(id_ for id_ in listed if isinstance(id_, int) and 0 <= id_ < self._size)
+            ends.update(id_ for id_ in listed if isinstance(id_, int) and 0 <= id_ < self.size)
         if self._chat:
             after = self._chat.after_answer.lstrip()
             closers = filter(after.startswith, self._vocabulary.controls)
@@ -159,14 +182,7 @@ class Text:
 
     def _find_all(self, *texts: str) -> set[int]:
         found = map(self._vocabulary.find, texts)
-        return {token for token in found if token is not None and token < self._size}
-
-    def _constrain(
-        self, shape: Shape, schema: dict[str, Any] | None, ends: set[int]
-    ) -> "Constraint":
-        from pyrite.worker.text.constraint import Constraint
-
-        return Constraint(self._index, self._vocabulary, shape, schema, sorted(ends))
+        return {token for token in found if token is not None and token < self.size}
 
     @cached_property
     def _index(self) -> "LLTokenizer":
@@ -174,7 +190,7 @@ class Text:
 
         if not self._ends:
             raise PyriteError("The model names no end token. Set eos_token_id in its config.json.")
-        return index_vocabulary(self._vocabulary, self._size, min(self._ends))
+        return index_vocabulary(self._vocabulary, self.size, min(self._ends))
 
 
 def _read_settings(file: Path) -> dict[str, Any]:

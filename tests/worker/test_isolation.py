@@ -1,0 +1,170 @@
+"""What one request can cost the others: real sandboxes, in a real service."""
+
+import json
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+import zmq
+
+from pyrite.client.connection import stream
+from pyrite.shared import upload, wire
+from pyrite.shared.errors import PyriteError
+from pyrite.shared.events import Accepted, Delta, Done, Event, Failure, Progress
+from pyrite.shared.requests import Chat, Generate, Raw, Sampling, Tokenize, Turn
+from support import tiny
+from support.running import answer, greedy, service, tight, wait_for
+
+# It loops, or doubles a string, when the user says so.
+TEMPLATE = (
+    "{% set said = messages[-1].content %}{% set ns = namespace(text='x') %}"
+    "{% if said == 'loop' %}{% for i in range(99999) %}{% for j in range(99999) %}"
+    "{% endfor %}{% endfor %}{% endif %}"
+    "{% if said == 'grow' %}{% for i in range(40) %}{% set ns.text = ns.text + ns.text %}"
+    "{% endfor %}{% endif %}"
+) + tiny.CHAT_TEMPLATE
+LIST = {"type": "array", "items": {"type": "boolean"}, "minItems": 30, "maxItems": 30}
+
+
+def with_template(folder, template):
+    tiny.build("granite", folder)
+    (folder / "chat_template.jinja").write_text(template)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def running(tmp_path_factory):
+    folder = with_template(tmp_path_factory.mktemp("model"), TEMPLATE)
+    with service(folder, tight(folder)) as running:
+        running.worker = psutil.Process(running.status().workers[0].pid)
+        yield running
+
+
+def say(text, **options):
+    return Generate(Chat([Turn("user", text)]), sampling=Sampling(temperature=0), **options)
+
+
+def text_of(events):
+    return "".join(event.text for event in events if isinstance(event, Delta))
+
+
+def sandboxes(running):
+    (server,) = running.worker.children()
+    return server.children()
+
+
+def is_unharmed(running):
+    wait_for(lambda: not (running.status().requests or sandboxes(running)))
+    return running.status().workers[0].pid == running.worker.pid
+
+
+def test_a_template_that_loops_stalls_only_its_own_request(running):
+    with ThreadPoolExecutor(1) as pool:
+        looping = pool.submit(running.ask, say("loop", max_tokens=2))
+        wait_for(lambda: running.status().requests)
+        for _ in range(5):
+            assert running.ask(say("hello", max_tokens=2))[-1].completion_tokens
+        assert not looping.done()
+        with pytest.raises(PyriteError, match="takes over 10 s to read"):
+            looping.result()
+    assert is_unharmed(running)
+
+
+def test_a_template_that_eats_memory_fails_only_its_own_request(running):
+    with pytest.raises(PyriteError, match="of memory to read"):
+        running.ask(say("grow"))
+    assert is_unharmed(running)
+
+
+def test_a_client_that_leaves_before_it_is_accepted_stops_its_work(running):
+    with wire.open_socket(zmq.DEALER) as client:
+        client.connect(running.home.address("clients"))
+        client.send(wire.encode(say("loop")))
+        assert wire.decode(client.recv(), Event | upload.Waiting) == upload.Waiting()
+    wait_for(lambda: not running.status().requests, 5)
+    assert is_unharmed(running)
+
+
+def test_a_grammar_that_dies_in_mid_answer_is_rebuilt(running):
+    request = say("hello", json_schema=LIST, reuse=False)
+    expected = text_of(running.ask(request))
+    events, killed = [], 0
+    for event in stream(request, running.home):
+        events.append(event)
+        if isinstance(event, Delta) and not killed:
+            for sandbox in sandboxes(running):
+                sandbox.kill()
+                killed += 1
+    assert killed and text_of(events) == expected and len(json.loads(expected)) == 30
+    assert is_unharmed(running)
+
+
+def test_more_grammars_than_fit_take_turns(running):
+    request = say("hello", json_schema=LIST, reuse=False)
+    with ThreadPoolExecutor(8) as pool:
+        texts = set(map(text_of, pool.map(running.ask, [request] * 8)))
+    assert texts == {text_of(running.ask(request))} and is_unharmed(running)
+
+
+def test_large_requests_ask_for_room_and_take_turns(running):
+    requests = [Tokenize(Raw([7 + n] * 100_000)) for n in range(12)]
+    with ThreadPoolExecutor(12) as pool:
+        counted = [events[0].tokens for events in pool.map(running.ask, requests)]
+    assert counted == [request.prompt.prompt for request in requests]
+    with pytest.raises(PyriteError, match="over 4 MiB") as caught:
+        running.ask(Tokenize(Raw("x" * upload.MAX_REQUEST_BYTES)))
+    assert caught.value.code == "context_length" and is_unharmed(running)
+
+
+def test_room_for_an_upload_is_bounded_and_passes_on(running):
+    most = upload.Upload(upload.MAX_REQUEST_BYTES, [])
+    with wire.open_socket(zmq.DEALER) as first, wire.open_socket(zmq.DEALER) as second:
+        for client in first, second:
+            client.connect(running.home.address("clients"))
+        first.send(wire.encode(most))
+        assert wire.decode(first.recv(), upload.Proceed)
+        second.send(wire.encode(most))
+        assert wire.decode(second.recv(), upload.Waiting)
+        assert running.ask(Tokenize(Raw([7] * 50_000)))[0].tokens  # a smaller one passes
+        first.close()
+        while wire.decode(second.recv(), upload.Waiting | upload.Proceed) != upload.Proceed():
+            pass
+    assert is_unharmed(running)
+
+
+def test_a_client_that_does_not_read_loses_only_its_own_answers(running):
+    scored = Generate(Raw([9, 8, 7]), feed=[50] * 2000, logprobs=20, reuse=False)
+    with wire.open_socket(zmq.DEALER) as deaf:
+        deaf.setsockopt(zmq.RCVHWM, 1)
+        deaf.connect(running.home.address("clients"))
+        for _ in range(10):
+            deaf.send(wire.encode(scored))
+        wait_for(lambda: running.status().requests)
+        assert is_unharmed(running)
+        while not isinstance(event := wire.decode(deaf.recv(), Event | upload.Waiting), Failure):
+            assert not isinstance(event, Done)
+        assert "not read in time" in event.message
+
+
+def test_a_prompt_that_is_sent_again_goes_on_inside_its_chunk(tiny_model):
+    request = greedy([10 + n % 200 for n in range(1000)], 5)
+    with service(tiny_model("granite")) as running:
+        worker = running.status().workers[0].pid
+        with wire.open_socket(zmq.DEALER) as client:
+            client.connect(running.home.address("clients"))
+            client.send(wire.encode(request))
+            assert isinstance(wire.decode(client.recv(), Event | upload.Waiting), Accepted)
+        events = running.ask(request)
+        assert any(isinstance(event, Progress | Delta) for event in events)
+        assert running.status().workers[0].prefill_tokens <= 1001
+        assert answer(events) == answer(running.ask(greedy(request.prompt.prompt, 5, reuse=False)))
+        assert running.status().workers[0].pid == worker
+
+
+def test_a_worker_whose_fork_server_has_died_is_replaced(tiny_model):
+    with service(tiny_model("granite")) as running:
+        (server,) = psutil.Process(running.status().workers[0].pid).children()
+        os.kill(server.pid, signal.SIGKILL)
+        assert wait_for(lambda: answer(running.ask(greedy([1, 2, 3]))))

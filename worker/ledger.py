@@ -1,0 +1,123 @@
+"""What a worker's requests take in memory, now and at their peak, and the lease that covers it."""
+
+import math
+from dataclasses import dataclass
+
+from pyrite.shared.plan import LEAST_CHUNK, Plan
+from pyrite.worker.borrower import Borrower
+from pyrite.worker.lockstep import Pass
+from pyrite.worker.prefixes import Prefixes
+from pyrite.worker.runtime import Feed
+from pyrite.worker.sequence import KV_AHEAD, Sequence
+
+Feeds = dict[Sequence, Feed]
+
+
+@dataclass(eq=False)
+class Batch:
+    feeds: Feeds  # in the order of the pass's lanes
+    run: Pass
+    bulk: bool
+    scratch: int
+    layers: int = 0
+    layer_seconds: float = 1.0  # of the latest
+
+    @property
+    def left(self) -> int:
+        """The tokens until the first of its sequences has an answer."""
+        in_pass = sum(len(feed.tokens) for feed in self.feeds.values())
+        return max(in_pass, min(sequence.pending for sequence in self.feeds))
+
+    @property
+    def wanted(self) -> bool:
+        return not all(sequence.abandoned for sequence in self.feeds)
+
+
+class Ledger:
+    def __init__(self, plan: Plan, borrower: Borrower, prefixes: Prefixes) -> None:
+        self._plan, self._borrower, self._prefixes = plan, borrower, prefixes
+        self._cost, self.limit = plan.footprint, plan.lease_limit
+        # Large requests leave this much to small ones, unless one alone needs it.
+        self.headroom = max(plan.reserve, self.limit // 8)
+        # A scored token has logits, which count as this many tokens of a chunk.
+        self.scored_weight = 1 + math.ceil(2 * plan.logits_bytes / self._cost.scratch_per_token)
+        self.queued: list[Sequence] = []
+        self.active: list[Sequence] = []
+        self.batches: list[Batch] = []
+        self.intake_bytes = 0
+
+    @property
+    def queued_bytes(self) -> int:
+        return sum(sequence.idle_bytes for sequence in self.queued)
+
+    @property
+    def room(self) -> int:
+        """What no active sequence holds, or is sure to need."""
+        return self.limit - max(self.held(), self.peak(self.active))
+
+    def alone(self, sequence: Sequence) -> int:
+        return sequence.peak_bytes + self._least_scratch([sequence])
+
+    def peak(self, sequences: list[Sequence]) -> int:
+        """What it takes to run these: each whole prompt's cache, and the least of chunks."""
+        others = [each for each in (*self.queued, *self.active) if each not in sequences]
+        waiting = self.intake_bytes + sum(each.idle_bytes for each in others)
+        return waiting + self._least_scratch(sequences) + sum(e.peak_bytes for e in sequences)
+
+    def held(self, feeds: Feeds | None = None) -> int:
+        """What is in use now, or would be with one more prefill pass.
+
+        A cache grows chunk by chunk, so the early chunks of a long prompt can use its memory.
+        """
+        feeds = feeds or {}
+        caches = sum(
+            each.nbytes(each.done + (len(feeds[each].tokens) if each in feeds else 1))
+            for each in self.active
+        )
+        return self._beside_caches() + self.scratch(feeds) + caches
+
+    def scratch(self, feeds: Feeds) -> int:
+        tokens = sum(len(feed.tokens) * self.weight(each) for each, feed in feeds.items())
+        context = max((each.done + len(feed.tokens) for each, feed in feeds.items()), default=0)
+        return self._cost.scratch(tokens, context)
+
+    def weight(self, sequence: Sequence) -> int:
+        return self.scored_weight if sequence.scores_prompt else 1
+
+    def chunk(self, done: int) -> int:
+        """The tokens that a new pass may have, after `done` others.
+
+        A long chunk takes only memory that no cache needs, and leaves half of it to the pool.
+        """
+        plan, cost = self._plan, self._cost
+        limit = self.limit - self._borrower.pressure - plan.reserve
+        per_token = cost.scratch_per_token + cost.scratch_per_context + cost.kv_per_token
+        free = limit - self.held() - cost.scratch(1, done) - cost.kv_per_token * KV_AHEAD
+        spare = limit - self.wanted - self._prefixes.nbytes - cost.scratch(plan.chunk, done)
+        longest = plan.chunk + max(spare, 0) // 2 // cost.scratch_per_token
+        return max(min(free // per_token, longest, plan.long_chunk), LEAST_CHUNK)
+
+    def overstays(self, batch: Batch) -> bool:
+        """Whether a long chunk holds memory that the system has since come to need."""
+        pressure = self._borrower.pressure
+        long = sum(len(feed.tokens) for feed in batch.feeds.values()) > self._plan.chunk
+        return bool(pressure) and (long or not batch.wanted) and self.held() > self.limit - pressure
+
+    @property
+    def wanted(self) -> int:
+        """What is in use, with each cache as it will be once its prompt is in."""
+        return self._beside_caches() + sum(sequence.peak_bytes for sequence in self.active)
+
+    def lease(self) -> None:
+        wanted, prefixes = self.wanted, self._prefixes
+        while wanted + prefixes.nbytes > self.limit - self._borrower.pressure and prefixes.evict():
+            pass
+        self._borrower.lease(min(wanted + prefixes.nbytes, self.limit))
+
+    def _beside_caches(self) -> int:
+        return self.intake_bytes + self.queued_bytes + sum(each.scratch for each in self.batches)
+
+    def _least_scratch(self, sequences: list[Sequence]) -> int:
+        prompts = [each for each in sequences if each.pending and not each.decoding]
+        tokens = min(sum(each.pending * self.weight(each) for each in prompts), LEAST_CHUNK)
+        return self._cost.scratch(tokens, max((len(each.tokens) for each in prompts), default=0))

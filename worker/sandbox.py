@@ -1,0 +1,158 @@
+"""Child processes for work whose cost a client decides: templates, tokenizing and grammars.
+
+Each has a limit on its memory and its time, and takes only its own request with it if it dies.
+They are forked from one process that holds the tokenizer, so each starts in a millisecond or two.
+"""
+
+import gc
+import os
+import resource
+import signal
+import socket
+import struct
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import NoReturn
+
+import psutil
+from greenlet import getcurrent
+
+from pyrite.shared.sizes import MiB
+
+COPIED_BYTES = 6 * MiB  # the parent's pages that a child writes to, which no limit of its own sees
+FROZEN_SECONDS = 60  # by the clock, where the other limits count the processor's time
+_ORDER = struct.Struct("<qd")  # a child's bytes, and its seconds for each call
+_HELLO = struct.Struct("<qq")  # its pid, and the bytes that it shares with its parent
+
+Answer = Callable[[bytes], bytes]
+
+
+class Overrun(Exception):
+    """The child passed a limit, or crashed."""
+
+    def __init__(self, slow: bool) -> None:
+        self.slow = slow
+
+
+def suspend() -> None:
+    """Go back to the worker's loop, which resumes this greenlet when it has reason to."""
+    parent = getcurrent().parent
+    assert parent
+    parent.switch()
+
+
+class ForkServer:
+    """Make this before any thread or the GPU is started: a process that has those cannot fork."""
+
+    def __init__(self, start: Callable[[], Answer]) -> None:
+        """`start` runs once in the server, and returns what each child answers calls with."""
+        self._channel, theirs = socket.socketpair()
+        gc.freeze()  # a collection would write to every object, and so copy its page
+        if os.fork() == 0:
+            try:
+                self._channel.close()
+                os.setpgid(0, 0)
+                _fork_on_demand(theirs, start())
+            except Exception:
+                sys.excepthook(*sys.exc_info())
+            finally:
+                os.killpg(os.getpid(), signal.SIGKILL)  # the children go too
+        theirs.close()
+
+    def fork(self, nbytes: int, seconds: float) -> "Sandbox":
+        ours, theirs = socket.socketpair()
+        with theirs:
+            try:
+                socket.send_fds(self._channel, [_ORDER.pack(nbytes, seconds)], [theirs.fileno()])
+            except OSError:
+                _give_up()
+        return Sandbox(Connection(ours.detach()), nbytes, seconds)
+
+
+class Sandbox:
+    def __init__(self, pipe: Connection, nbytes: int, seconds: float) -> None:
+        self._pipe, self._nbytes, self._seconds = pipe, nbytes, seconds
+        self._process: psutil.Process | None = None
+        self._shared = 0
+        self.asked = time.monotonic()
+
+    def fileno(self) -> int:
+        return self._pipe.fileno()
+
+    @property
+    def ready(self) -> bool:
+        """Whether a suspended `call` has something to act on."""
+        if self._process is None:
+            if not self._pipe.poll() and time.monotonic() - self.asked > FROZEN_SECONDS:
+                _give_up()
+            return self._pipe.poll()
+        with suppress(psutil.Error):
+            # macOS does not enforce the child's own limit, so its size is watched from here too.
+            grown = self._process.memory_info().rss - self._shared
+            late = time.monotonic() - self.asked > FROZEN_SECONDS and not self._pipe.poll()
+            if late or grown > self._nbytes:
+                self._process.kill()
+        return self._pipe.poll()
+
+    def call(self, frame: bytes | memoryview) -> bytes:
+        """Send a frame, and suspend until the answer comes."""
+        try:
+            if self._process is None:
+                pid, self._shared = _HELLO.unpack(self._receive())
+                self._process = psutil.Process(pid)
+            self.asked = time.monotonic()
+            self._pipe.send_bytes(frame)
+            return self._receive()
+        except (EOFError, OSError, psutil.Error):
+            raise Overrun(time.monotonic() - self.asked >= self._seconds) from None
+
+    def close(self) -> None:
+        self._pipe.close()
+        if self._process:
+            with suppress(psutil.Error):
+                self._process.kill()
+
+    def _receive(self) -> bytes:
+        while not self.ready:
+            suspend()
+        return self._pipe.recv_bytes()
+
+
+def _give_up() -> NoReturn:
+    sys.exit("The process that reads requests has stopped")  # the daemon starts both again
+
+
+def _fork_on_demand(channel: socket.socket, answer: Answer) -> None:
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that the system reaps the children
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a core file would hold the prompt
+    gc.freeze()
+    while True:
+        order, descriptors, _, _ = socket.recv_fds(channel, _ORDER.size, 1)
+        if not order:
+            return
+        memory = psutil.Process().memory_info()
+        if os.fork() == 0:
+            try:
+                channel.close()
+                os.close(2)  # what a library says as it dies may quote the prompt
+                os.open(os.devnull, os.O_WRONLY)
+                nbytes, seconds = _ORDER.unpack(order)
+                if psutil.LINUX:
+                    limit = memory.data + nbytes - COPIED_BYTES
+                    resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
+                pipe = Connection(descriptors[0])
+                pipe.send_bytes(_HELLO.pack(os.getpid(), memory.rss))
+                _serve(pipe, answer, seconds)
+            finally:
+                os._exit(0)
+        os.close(descriptors[0])
+
+
+def _serve(pipe: Connection, answer: Answer, seconds: float) -> None:
+    while True:
+        # Nothing handles this timer's signal, so it ends the process even in native code.
+        signal.setitimer(signal.ITIMER_PROF, seconds)
+        pipe.send_bytes(answer(pipe.recv_bytes()))
