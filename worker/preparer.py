@@ -80,9 +80,9 @@ class Preparer:
     def __call__(self, frame: bytes) -> bytes:
         try:
             return wire.encode(self._answer(frame))
+        except MemoryError:
+            raise  # which ends this process, as running out in native code does
         except Exception as error:
-            if isinstance(error, MemoryError) or isinstance(error.__cause__, MemoryError):
-                raise  # which ends this process, as running out in native code does
             return wire.encode(failure(error))
 
     def _answer(self, frame: bytes) -> wire.Message:

@@ -87,6 +87,8 @@ class Template:
     def render(self, variables: dict[str, Any]) -> str:
         try:
             return self._template.render(variables)
+        except MemoryError:
+            raise  # which is no refusal: with more memory the same conversation may render
         except Exception as error:  # a template is a program, and can raise anything
             raise PyriteError(
                 f"The model's chat template refused these messages: {_reason(error)}. "

@@ -82,7 +82,8 @@ class Reply:
                 ended = self._constraint.complete  # which saves the step for an end token
         final = ended or self.count >= self._max_tokens
         control = self.token in self._vocabulary.control_ids
-        self._collect(self._parser.feed(self._decoder.decode(piece, final), final, control), delta)
+        text = self._decoder.decode(piece, final)
+        self._collect(self._parser.feed(text, final, control, cut_off=final and not ended), delta)
         ended = ended or (self._parser.done and not request.feed)
         if self.stop is None and (ended or final):
             delta.text += self._stops.flush()
