@@ -21,12 +21,14 @@ LONG_CHUNK = 4096
 # Leased only while requests need them. The rest of the time they hold experts.
 GATEWAY_LEASE = 56 * MiB
 RESERVE = 32 * MiB
+SCHEMA_BYTES = 40 * MiB  # for which even the smallest budget has room, beside a short prompt
 
 # Measured on Linux, with the libraries' own pages.
-SERVICE_BYTES = 100 * MiB  # the daemon, the gateway and one terminal client
-WORKER_BYTES = 130 * MiB
+SERVICE_BYTES = 108 * MiB  # the daemon with its queues, the gateway and one terminal client
+WORKER_BYTES = 138 * MiB  # with the process that it forks sandboxes from
 BYTES_PER_TENSOR = 1200  # of the index, in each process that has one
 BYTES_PER_VOCABULARY_ENTRY = 500  # the tokenizer, and logits
+GRAMMAR_BYTES, GRAMMAR_BYTES_PER_ENTRY = 14 * MiB, 400  # the engine, and its index of tokens
 
 
 class Planner:
@@ -36,6 +38,8 @@ class Planner:
         self._index, self._backend, self._zero_copy = index, backend, zero_copy
         self._workers = workers
         self._footprint = footprint(index)
+        self._vocabulary = index.matrices[index.embedding].rows
+        self._grammar_bytes = GRAMMAR_BYTES + GRAMMAR_BYTES_PER_ENTRY * self._vocabulary
         experts = expert_blocks(index)
         self.slot_bytes = max(block.layout(ALIGNMENT[backend]).size for block in experts)
         self.expert_bytes = len(experts) * self.slot_bytes
@@ -95,12 +99,13 @@ class Planner:
             pool=pool,
             lease_limit=(leasable - GATEWAY_LEASE) // self._workers,
             reserve=RESERVE,
+            grammar_bytes=self._grammar_bytes,
             gateway_limit=GATEWAY_LEASE,
             context=context,
             chunk=CHUNK,
             long_chunk=CHUNK if memory >= self.maximum(context) else LONG_CHUNK,
             footprint=self._footprint,
-            logits_bytes=4 * self._index.matrices[self._index.embedding].rows,
+            logits_bytes=4 * self._vocabulary,
             slot_bytes=self.slot_bytes,
             segment_slots=segment_slots,
             streamed=streamed,
@@ -134,9 +139,11 @@ class Planner:
         A chunk shrinks to leave the room that requests take, so the two need not be added.
         """
         cost, workers = self._footprint, self._workers
-        whole = workers * cost.scratch(min(CHUNK, context), context)
-        least = workers * (cost.scratch(LEAST_CHUNK, context) + RESERVE) + GATEWAY_LEASE
-        return LEAST_SLOTS * self.slot_bytes + workers * cost.kv(context) + max(whole, least)
+        cache, least_chunk = cost.kv(context), cost.scratch(LEAST_CHUNK, context)
+        constrained = cost.kv(min(CHUNK, context)) + self._grammar_bytes + SCHEMA_BYTES
+        least = workers * (max(cache + RESERVE, constrained) + least_chunk) + GATEWAY_LEASE
+        whole = workers * (cache + cost.scratch(min(CHUNK, context), context))
+        return LEAST_SLOTS * self.slot_bytes + max(whole, least)
 
     def _can_stream(self, path: str) -> bool:
         fits = rows_per_block(self._index.matrices[path], self.slot_bytes) > 0
@@ -157,7 +164,7 @@ class Planner:
         # Vectors, and the routers that models use as plain arrays, are held as float32.
         private = sum(4 * math.prod(tensor.shape) for tensor in index.vectors.values())
         private += sum(4 * m.rows * m.cols for p, m in index.trunk.items() if p.endswith(".gate"))
-        private += BYTES_PER_VOCABULARY_ENTRY * index.matrices[index.embedding].rows
+        private += BYTES_PER_VOCABULARY_ENTRY * self._vocabulary
         if self._backend == "mlx":  # its buffer cache, and the experts that it copies or decodes
             private += 64 * MiB + 2 * COPIED_BLOCKS * self.slot_bytes * self._unpacks
         listing = BYTES_PER_TENSOR * len(index.checkpoint.tensors)

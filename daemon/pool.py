@@ -73,12 +73,11 @@ class Pool:
         """Move towards `capacity` bytes as far as pins allow. Return the segments dropped."""
         self.capacity = capacity
         dropped = []
-        while len(self._segments) * self._segment_bytes > capacity:
+        if (excess := len(self._segments) - capacity // self._segment_bytes) > 0:
             worths = {number: self._cache.worth(self._slots(number)) for number in self._segments}
-            idle = [(worth, number) for number, worth in worths.items() if worth is not None]
-            if not idle:
-                break
-            dropped.append(number := min(idle)[1])
+            idle = sorted((worth, number) for number, worth in worths.items() if worth is not None)
+            dropped = [number for _, number in idle[:excess]]
+        for number in dropped:
             self._cache.retire(self._slots(number))
             self._segments.pop(number).close()
         room = self.nbytes + self._segment_bytes <= capacity

@@ -14,6 +14,12 @@ libc.mmap.restype = ctypes.c_ssize_t
 libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64)
 
 
+def trim_heap() -> None:
+    """Return freed memory to the system, which only glibc's allocator waits to be asked for."""
+    if hasattr(libc, "malloc_trim"):
+        libc.malloc_trim(0)
+
+
 def map_segment(fd: int, writable: bool) -> np.ndarray:
     """The whole segment as bytes, mapped until the last view of it is gone.
 

@@ -42,6 +42,7 @@ class Plan(Struct, frozen=True):
     pool: int
     lease_limit: int  # for each worker
     reserve: int  # of that, what stays free for reading requests, even beside a whole context
+    grammar_bytes: int  # of that, what the grammar engine takes while it is loaded
     gateway_limit: int  # what the gateway may lease, for bodies and answers
     context: int
     chunk: int  # the tokens that go through the model at once in prefill

@@ -120,7 +120,7 @@ class Admission:
             if not self.drop_parked():
                 self._preempt(max(self._active, key=_arrival))
         # A pass that has borrowed from its own cache's future may leave less than that for now.
-        while ledger.held() - sequence.idle_bytes + sequence.peak_bytes > ledger.limit:
+        while ledger.held_with(sequence) > ledger.limit:
             if not self.drop_parked():
                 return
         self._queued.remove(sequence)

@@ -73,7 +73,8 @@ def _load(setup: jobs.Setup, home: Home) -> "Engine":
     signal.setitimer(signal.ITIMER_VIRTUAL, TEXT_SECONDS)
     text = Text(index.checkpoint.folder, index.config)
     signal.setitimer(signal.ITIMER_VIRTUAL, 0)
-    server = ForkServer(lambda: Preparer(text, setup.plan.context))
+    preparer = Preparer(text, setup.plan.context)
+    server = ForkServer.start(preparer, preparer.load_grammars)
     exit_with_parent()
 
     # These bring in MLX, which starts threads, and so must come after the fork.

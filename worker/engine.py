@@ -9,7 +9,7 @@ import zmq
 from pyrite.shared import events, jobs, wire
 from pyrite.shared.errors import PyriteError
 from pyrite.worker.failure import failure
-from pyrite.worker.guide import Guide
+from pyrite.worker.guide import GrammarServer, Guide
 from pyrite.worker.intake import Arrival, Intake
 from pyrite.worker.prefixes import Prefixes
 from pyrite.worker.preparer import Counted, Prepared
@@ -22,6 +22,7 @@ from pyrite.worker.text import Text
 PULSE_SECONDS = 0.5  # a client that has gone is noticed only when something is sent to it
 # A sandbox usually answers within this time, and is waited for so that it need not miss a layer.
 PROMPT_SECONDS = 0.03
+IDLE_SECONDS = 5  # between looks at what is kept for a limited time
 
 
 class Engine:
@@ -34,10 +35,10 @@ class Engine:
         prefixes: Prefixes,
     ) -> None:
         self._socket, self._runtime, self._text = socket, runtime, text
-        self._server, self._prefixes = server, prefixes
-        self._scheduler = Scheduler(runtime, prefixes)
+        self._grammars, self._prefixes = GrammarServer(server), prefixes
+        self._scheduler = Scheduler(runtime, prefixes, self._grammars)
         self._ledger, self._admission = self._scheduler.ledger, self._scheduler.admission
-        self._intake = Intake(server, self._ledger, runtime.plan.context, self._accept)
+        self._intake = Intake(server, self._ledger, runtime.plan, self._accept)
         self._sequences: dict[int, Sequence] = {}
         self._outbox: list[tuple[int, events.Event]] = []
         self._endings: list[tuple[int, bytes]] = []
@@ -69,7 +70,8 @@ class Engine:
         self._runtime.borrower.let_go()
         busy = self._sequences or self._intake.arrivals
         if busy or not self._prefixes.save_some():
-            seconds = PROMPT_SECONDS if busy else 1 if self._ledger.active else None
+            expires = self._ledger.active or self._grammars.branch
+            seconds = PROMPT_SECONDS if busy else IDLE_SECONDS if expires else None
             sources = [self._socket, self._runtime.borrower.socket, *self._sandboxes()]
             zmq.select(sources, [], [], seconds)
 
@@ -79,14 +81,16 @@ class Engine:
         return [*self._intake.sandboxes, *filter(None, blocked)]
 
     def _serve_sandboxes(self) -> None:
-        if self._intake.arrivals:
-            self._intake.start()
+        """Wait a moment for those that were just asked, but not for a stream of new ones."""
+        deadline = time.monotonic() + 3 * PROMPT_SECONDS
         while True:
             self._intake.resume()
             self._scheduler.resume()
+            if self._intake.arrivals:
+                self._intake.start()
             sandboxes = self._sandboxes()
             latest = max((each.asked for each in sandboxes), default=0)
-            if (seconds := latest + PROMPT_SECONDS - time.monotonic()) <= 0:
+            if (seconds := min(latest + PROMPT_SECONDS, deadline) - time.monotonic()) <= 0:
                 return
             zmq.select(sandboxes, [], [], seconds)
 
@@ -113,7 +117,8 @@ class Engine:
             return self._emit(id, failure(outcome))
         request, encoded = outcome.unpack(self._text)
         request.save &= not arrival.forgotten & {"", request.chat}
-        guide = Guide(self._server, outcome.grammar, self._text.size) if outcome.grammar else None
+        grammar = outcome.grammar
+        guide = Guide(self._grammars, grammar, self._text.size) if grammar else None
         self._sequences[id] = sequence = Sequence(
             request, encoded, self._text, guide, self._runtime.plan, partial(self._emit, id)
         )

@@ -1,5 +1,7 @@
 """A `Constraint` that lives in a sandbox. Each of its calls suspends the sequence that makes it."""
 
+import time
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -14,8 +16,26 @@ MOST_BYTES = 256 * MiB
 SECONDS = 10  # for one call
 
 
+class GrammarServer:
+    """The grammar engine indexes the whole vocabulary, so it is loaded only while it is used."""
+
+    def __init__(self, root: ForkServer) -> None:
+        self._root = root
+        self.branch: ForkServer | None = None
+        self.used = 0.0
+
+    def fork(self, nbytes: int, seconds: float) -> Sandbox:
+        self.branch, self.used = self.branch or self._root.branch(), time.monotonic()
+        return self.branch.fork(nbytes, seconds)
+
+    def close(self) -> None:
+        if self.branch:
+            self.branch.close()
+            self.branch = None
+
+
 class Guide:
-    def __init__(self, server: ForkServer, grammar: bytes, size: int) -> None:
+    def __init__(self, server: GrammarServer, grammar: bytes, size: int) -> None:
         self._server, self._grammar, self._size = server, grammar, size
         self._tokens: list[int] = []
         self._mask: bytes | None = None

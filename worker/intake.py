@@ -11,10 +11,11 @@ from dataclasses import dataclass, field
 from greenlet import greenlet
 
 from pyrite.shared.errors import Code, PyriteError
+from pyrite.shared.plan import Plan
 from pyrite.shared.sizes import MiB, format_size
 from pyrite.shared.upload import SMALL_BYTES
 from pyrite.worker.ledger import Ledger
-from pyrite.worker.preparer import Counted, Prepared, ask
+from pyrite.worker.preparer import Counted, NeedsGrammars, Prepared, ask
 from pyrite.worker.sandbox import ForkServer, Overrun, Sandbox
 
 QUICK_BYTES, QUICK_SECONDS = 16 * MiB, 0.25
@@ -33,6 +34,7 @@ class Arrival:
     lane: str
     time: float = field(default_factory=time.monotonic)
     forgotten: set[str] = field(default_factory=set)  # the chats that were deleted meanwhile
+    constrained: bool = False  # which its first sandbox finds out
     nbytes: int = 0  # that its sandbox may take
     sandbox: Sandbox | None = None
     task: greenlet | None = None
@@ -43,10 +45,10 @@ class Intake:
         self,
         server: ForkServer,
         ledger: Ledger,
-        context: int,
+        plan: Plan,
         deliver: Callable[[Arrival, Prepared | Counted | PyriteError], None],
     ) -> None:
-        self._server, self._ledger, self._context, self._deliver = server, ledger, context, deliver
+        self._server, self._ledger, self._plan, self._deliver = server, ledger, plan, deliver
         self.arrivals: dict[int, Arrival] = {}
 
     @property
@@ -71,12 +73,14 @@ class Intake:
             for arrival in waiting[: places - len(arrivals) + len(waiting)]:
                 nbytes, seconds = self._limits(arrival)
                 queue_limit = QUEUE_BYTES * (2 if lane == "small" else 1)
-                if nbytes > ledger.room or ledger.queued_bytes > queue_limit:
+                if nbytes > self._room(arrival) or ledger.queued_bytes > queue_limit:
                     break
                 arrival.nbytes = nbytes
                 ledger.intake_bytes += nbytes
+                ledger.intake_grammars += arrival.constrained
                 ledger.lease()
-                arrival.sandbox = self._server.fork(nbytes, seconds)
+                server = ledger.grammars if arrival.constrained else self._server
+                arrival.sandbox = server.fork(nbytes, seconds)
                 arrival.task = greenlet(self._prepare)
                 arrival.task.switch(arrival)
 
@@ -85,13 +89,18 @@ class Intake:
             if arrival.task and arrival.sandbox and arrival.sandbox.ready:
                 arrival.task.switch()
 
+    def _room(self, arrival: Arrival) -> int:
+        return self._ledger.room - self._ledger.grammars_cost * arrival.constrained
+
     def _limits(self, arrival: Arrival) -> tuple[int, float]:
         size = len(arrival.frame)
-        nbytes = QUICK_BYTES + min(BYTES_PER_BYTE * size, BYTES_PER_TOKEN * self._context)
-        nbytes = min(nbytes, self._ledger.limit)
+        nbytes = QUICK_BYTES + min(BYTES_PER_BYTE * size, BYTES_PER_TOKEN * self._plan.context)
+        nbytes = min(
+            nbytes, self._plan.lease_limit - self._plan.grammar_bytes * arrival.constrained
+        )
         if arrival.lane != "slow":
             return nbytes, QUICK_SECONDS + SECONDS_PER_BYTE * size
-        spare = self._ledger.room - QUICK_BYTES  # so that small requests still get theirs
+        spare = self._room(arrival) - QUICK_BYTES  # so that small requests still get theirs
         return max(min(SLOW_BYTES, spare), nbytes), SLOW_SECONDS
 
     def _prepare(self, arrival: Arrival) -> None:
@@ -102,9 +111,13 @@ class Intake:
             outcome = error
         except Overrun as overrun:
             outcome = self._refusal(arrival, overrun.slow) if arrival.lane == "slow" else None
-        arrival.task, arrival.lane = None, "slow"
+        arrival.task = None
         self._close(arrival)
-        if outcome is not None:
+        if outcome is None:
+            arrival.lane = "slow"
+        elif isinstance(outcome, NeedsGrammars):
+            arrival.constrained = True
+        else:
             del self.arrivals[arrival.id]
             self._deliver(arrival, outcome)
 
@@ -114,6 +127,7 @@ class Intake:
         if arrival.sandbox:
             arrival.sandbox.close()
             self._ledger.intake_bytes -= arrival.nbytes
+            self._ledger.intake_grammars -= arrival.constrained
         arrival.task = arrival.sandbox = None
 
     def _refusal(self, arrival: Arrival, slow: bool) -> PyriteError:
@@ -124,7 +138,7 @@ class Intake:
             )
         cost = f"takes over {format_size(arrival.nbytes)} of memory to read"
         code: Code = "invalid"
-        if len(arrival.frame) > 8 * self._context:
+        if len(arrival.frame) > 8 * self._plan.context:
             message, code = f"The prompt is too long: it {cost}. Shorten it.", "context_length"
         elif arrival.nbytes < SLOW_BYTES and self._ledger.active:
             message, code = f"The request {cost}, and others hold the rest. Try again.", "busy"

@@ -1,14 +1,18 @@
 """What a worker's requests take in memory, now and at their peak, and the lease that covers it."""
 
 import math
+import time
 from dataclasses import dataclass
 
 from pyrite.shared.plan import LEAST_CHUNK, Plan
 from pyrite.worker.borrower import Borrower
+from pyrite.worker.guide import GrammarServer
 from pyrite.worker.lockstep import Pass
 from pyrite.worker.prefixes import Prefixes
 from pyrite.worker.runtime import Feed
 from pyrite.worker.sequence import KV_AHEAD, Sequence
+
+GRAMMAR_SECONDS = 300  # for which the grammar engine stays loaded after its last use
 
 Feeds = dict[Sequence, Feed]
 
@@ -34,7 +38,10 @@ class Batch:
 
 
 class Ledger:
-    def __init__(self, plan: Plan, borrower: Borrower, prefixes: Prefixes) -> None:
+    def __init__(
+        self, plan: Plan, borrower: Borrower, prefixes: Prefixes, grammars: GrammarServer
+    ) -> None:
+        self.grammars = grammars
         self._plan, self._borrower, self._prefixes = plan, borrower, prefixes
         self._cost, self.limit = plan.footprint, plan.lease_limit
         # Large requests leave this much to small ones, unless one alone needs it.
@@ -44,7 +51,8 @@ class Ledger:
         self.queued: list[Sequence] = []
         self.active: list[Sequence] = []
         self.batches: list[Batch] = []
-        self.intake_bytes = 0
+        self.intake_bytes = 0  # of the sandboxes that read requests
+        self.intake_grammars = 0  # how many of those have the grammar engine
 
     @property
     def queued_bytes(self) -> int:
@@ -62,6 +70,7 @@ class Ledger:
         """What it takes to run these: each whole prompt's cache, and the least of chunks."""
         others = [each for each in (*self.queued, *self.active) if each not in sequences]
         waiting = self.intake_bytes + sum(each.idle_bytes for each in others)
+        waiting += self._grammar_bytes(sequences)
         return waiting + self._least_scratch(sequences) + sum(e.peak_bytes for e in sequences)
 
     def held(self, feeds: Feeds | None = None) -> int:
@@ -75,6 +84,16 @@ class Ledger:
             for each in self.active
         )
         return self._beside_caches() + self.scratch(feeds) + caches
+
+    def held_with(self, sequence: Sequence) -> int:
+        """What would be in use if a queued sequence began now, with all of its prompt cached."""
+        grammars = self.grammars_cost if sequence.guide else 0
+        return self.held() + grammars + sequence.peak_bytes - sequence.idle_bytes
+
+    @property
+    def grammars_cost(self) -> int:
+        """What it would add to begin using the grammar engine."""
+        return self._plan.grammar_bytes - self._grammar_bytes(self.active)
 
     def scratch(self, feeds: Feeds) -> int:
         tokens = sum(len(feed.tokens) * self.weight(each) for each, feed in feeds.items())
@@ -109,13 +128,26 @@ class Ledger:
         return self._beside_caches() + sum(sequence.peak_bytes for sequence in self.active)
 
     def lease(self) -> None:
+        """Lease what is wanted, and as much as fits of what is only kept for later."""
         wanted, prefixes = self.wanted, self._prefixes
-        while wanted + prefixes.nbytes > self.limit - self._borrower.pressure and prefixes.evict():
+        limit = self.limit - self._borrower.pressure
+        if self.grammars.branch and (idle := self.grammars_cost):
+            recent = time.monotonic() - self.grammars.used < GRAMMAR_SECONDS
+            if recent and wanted + idle + prefixes.nbytes <= limit:
+                wanted += idle
+            else:
+                self.grammars.close()
+        while wanted + prefixes.nbytes > limit and prefixes.evict():
             pass
         self._borrower.lease(min(wanted + prefixes.nbytes, self.limit))
 
     def _beside_caches(self) -> int:
-        return self.intake_bytes + self.queued_bytes + sum(each.scratch for each in self.batches)
+        waiting = self.intake_bytes + self.queued_bytes + self._grammar_bytes(self.active)
+        return waiting + sum(batch.scratch for batch in self.batches)
+
+    def _grammar_bytes(self, sequences: list[Sequence]) -> int:
+        in_use = self.intake_grammars or any(sequence.guide for sequence in sequences)
+        return self._plan.grammar_bytes if in_use else 0
 
     def _least_scratch(self, sequences: list[Sequence]) -> int:
         prompts = [each for each in sequences if each.pending and not each.decoding]

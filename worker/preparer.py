@@ -15,6 +15,7 @@ from pyrite.worker.failure import failure
 from pyrite.worker.sandbox import Sandbox
 from pyrite.worker.text import Encoded, Text
 from pyrite.worker.text.parser import Shape
+from pyrite.worker.text.text import is_constrained
 
 if TYPE_CHECKING:
     from pyrite.worker.text.constraint import Constraint
@@ -46,6 +47,10 @@ class Counted(wire.Message):
     tokens: bytes  # the `Tokens` event, which the worker passes on as it is
 
 
+class NeedsGrammars(wire.Message):
+    """The request is constrained, and this sandbox's server has not loaded the grammar engine."""
+
+
 class Follow(wire.Message):
     """Advance over these tokens. Answered by `Mask`. The first one brings the grammar."""
 
@@ -63,8 +68,11 @@ class Validate(wire.Message):
     answer: str
 
 
+_Answer = Prepared | Counted | NeedsGrammars | Mask | events.Failure
+
+
 def ask(sandbox: Sandbox, frame: bytes | memoryview) -> Any:
-    answer = wire.decode(sandbox.call(frame), Prepared | Counted | Mask | events.Failure)
+    answer = wire.decode(sandbox.call(frame), _Answer)
     if isinstance(answer, events.Failure):
         raise PyriteError(answer.message, answer.code)
     return answer
@@ -75,7 +83,11 @@ class Preparer:
 
     def __init__(self, text: Text, context: int) -> None:
         self._text, self._context = text, context
-        text.load_grammars()
+        self._has_grammars = False
+
+    def load_grammars(self) -> None:
+        self._text.load_grammars()
+        self._has_grammars = True
 
     def __call__(self, frame: bytes) -> bytes:
         try:
@@ -99,17 +111,17 @@ class Preparer:
         if _depth(message) > MAX_DEPTH:
             raise PyriteError(f"A schema is nested over {MAX_DEPTH} levels deep. Flatten it.")
         if isinstance(message, Generate):
-            return self._prepare(message)
+            unable = is_constrained(message) and not self._has_grammars
+            return NeedsGrammars() if unable else self._prepare(message)
         tokens = self._text.tokenize(message.prompt, self._context)
         return Counted(wire.encode(events.Tokens(tokens)))
 
     def _prepare(self, request: Generate) -> Prepared:
         encoded = self._text.encode(request.prompt, self._context)
-        request = msgspec.structs.replace(request, prompt=_outline(request))
-        grammar = b""
-        if self._text.is_constrained(request, encoded.shape):
-            grammar = wire.encode(Options(request, encoded.shape))
         self._text.reply(request, encoded, 1)  # raises for a wrong option or schema
+        constrained = is_constrained(request)
+        request = msgspec.structs.replace(request, prompt=_outline(request))
+        grammar = wire.encode(Options(request, encoded.shape)) if constrained else b""
         options = wire.encode(
             Options(msgspec.structs.replace(request, json_schema=None), encoded.shape)
         )

@@ -15,14 +15,15 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import psutil
 from greenlet import getcurrent
 
+from pyrite.shared.mapping import trim_heap
 from pyrite.shared.sizes import MiB
 
-COPIED_BYTES = 6 * MiB  # the parent's pages that a child writes to, which no limit of its own sees
+COPIED_BYTES = 8 * MiB  # the parent's pages that a child writes to, which no limit of its own sees
 FROZEN_SECONDS = 60  # by the clock, where the other limits count the processor's time
 _ORDER = struct.Struct("<qd")  # a child's bytes, and its seconds for each call
 _HELLO = struct.Struct("<qq")  # its pid, and the bytes that it shares with its parent
@@ -45,31 +46,46 @@ def suspend() -> None:
 
 
 class ForkServer:
-    """Make this before any thread or the GPU is started: a process that has those cannot fork."""
+    def __init__(self, channel: socket.socket) -> None:
+        self._channel = channel
 
-    def __init__(self, start: Callable[[], Answer]) -> None:
-        """`start` runs once in the server, and returns what each child answers calls with."""
-        self._channel, theirs = socket.socketpair()
+    @classmethod
+    def start(cls, answer: Answer, extend: Callable[[], None]) -> "ForkServer":
+        """Call this before any thread or the GPU starts: a process that has those cannot fork.
+
+        Children answer calls with `answer`. A `branch` of the server runs `extend` first.
+        """
+        ours, theirs = socket.socketpair()
+        trim_heap()
         gc.freeze()  # a collection would write to every object, and so copy its page
         if os.fork() == 0:
             try:
-                self._channel.close()
+                ours.close()
                 os.setpgid(0, 0)
-                _fork_on_demand(theirs, start())
-            except Exception:
-                sys.excepthook(*sys.exc_info())
+                _fork_on_demand(theirs, answer, extend)
             finally:
                 os.killpg(os.getpid(), signal.SIGKILL)  # the children go too
         theirs.close()
+        return cls(ours)
 
     def fork(self, nbytes: int, seconds: float) -> "Sandbox":
+        return Sandbox(Connection(self._order(nbytes, seconds).detach()), nbytes, seconds)
+
+    def branch(self) -> "ForkServer":
+        """Another server, whose children share what `extend` loads. `close` frees all of that."""
+        return ForkServer(self._order(0, 0))
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def _order(self, nbytes: int, seconds: float) -> socket.socket:
         ours, theirs = socket.socketpair()
         with theirs:
             try:
                 socket.send_fds(self._channel, [_ORDER.pack(nbytes, seconds)], [theirs.fileno()])
             except OSError:
                 _give_up()
-        return Sandbox(Connection(ours.detach()), nbytes, seconds)
+        return ours
 
 
 class Sandbox:
@@ -125,10 +141,9 @@ def _give_up() -> NoReturn:
     sys.exit("The process that reads requests has stopped")  # the daemon starts both again
 
 
-def _fork_on_demand(channel: socket.socket, answer: Answer) -> None:
+def _fork_on_demand(channel: socket.socket, answer: Answer, extend: Callable[[], None]) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that the system reaps the children
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a core file would hold the prompt
-    gc.freeze()
     while True:
         order, descriptors, _, _ = socket.recv_fds(channel, _ORDER.size, 1)
         if not order:
@@ -137,21 +152,26 @@ def _fork_on_demand(channel: socket.socket, answer: Answer) -> None:
         if os.fork() == 0:
             try:
                 channel.close()
-                os.close(2)  # what a library says as it dies may quote the prompt
-                os.open(os.devnull, os.O_WRONLY)
                 nbytes, seconds = _ORDER.unpack(order)
-                if psutil.LINUX:
-                    limit = memory.data + nbytes - COPIED_BYTES
-                    resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
-                pipe = Connection(descriptors[0])
-                pipe.send_bytes(_HELLO.pack(os.getpid(), memory.rss))
-                _serve(pipe, answer, seconds)
+                if nbytes:
+                    _serve(Connection(descriptors[0]), answer, memory, nbytes, seconds)
+                extend()
+                trim_heap()
+                gc.freeze()
+                _fork_on_demand(socket.socket(fileno=descriptors[0]), answer, extend)
+            except Exception:
+                sys.excepthook(*sys.exc_info())
             finally:
                 os._exit(0)
         os.close(descriptors[0])
 
 
-def _serve(pipe: Connection, answer: Answer, seconds: float) -> None:
+def _serve(pipe: Connection, answer: Answer, memory: Any, nbytes: int, seconds: float) -> NoReturn:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # a library's last words may quote the prompt
+    if psutil.LINUX:
+        limit = memory.data + nbytes - COPIED_BYTES
+        resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
+    pipe.send_bytes(_HELLO.pack(os.getpid(), memory.rss))
     while True:
         # Nothing handles this timer's signal, so it ends the process even in native code.
         signal.setitimer(signal.ITIMER_PROF, seconds)

@@ -14,6 +14,7 @@ from functools import partial
 from pyrite.shared import events
 from pyrite.worker.admission import Admission
 from pyrite.worker.failure import failure
+from pyrite.worker.guide import GrammarServer
 from pyrite.worker.kv import common_length
 from pyrite.worker.ledger import Batch, Feeds, Ledger
 from pyrite.worker.prefixes import Prefixes
@@ -28,9 +29,9 @@ MAX_PASSED = 3  # others' seconds of prefill, for each second of the oldest prom
 
 
 class Scheduler:
-    def __init__(self, runtime: Runtime, prefixes: Prefixes) -> None:
+    def __init__(self, runtime: Runtime, prefixes: Prefixes, grammars: GrammarServer) -> None:
         self._runtime, self._plan = runtime, runtime.plan
-        self.ledger = Ledger(runtime.plan, runtime.borrower, prefixes)
+        self.ledger = Ledger(runtime.plan, runtime.borrower, prefixes, grammars)
         self.admission = Admission(runtime, self.ledger, prefixes)
         self._active, self._batches = self.ledger.active, self.ledger.batches
         self._prefill_lead = 0.0  # the time that prefill has had beyond decode's

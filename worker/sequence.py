@@ -31,7 +31,7 @@ class Sequence:
         plan: Plan,
         emit: Callable[[events.Event], None],
     ) -> None:
-        self.request, self._guide, self._plan, self.emit = request, guide, plan, emit
+        self.request, self.guide, self._plan, self.emit = request, guide, plan, emit
         self.tokens, self._marks = list(encoded.tokens), encoded.marks
         self.prompt_tokens = len(self.tokens)
         room = plan.context - self.prompt_tokens
@@ -78,7 +78,7 @@ class Sequence:
 
     @property
     def sandbox(self) -> Sandbox | None:
-        return self._guide.sandbox if self._guide else None
+        return self.guide.sandbox if self.guide else None
 
     @property
     def can_resume(self) -> bool:
@@ -100,7 +100,7 @@ class Sequence:
         """What it holds while it runs, with this many tokens in its cache."""
         length = max(length, self.cache.longest if self.cache else 0)
         cache = self._plan.footprint.kv(min(round_up(length, KV_AHEAD), self._plan.context))
-        return cache + self.idle_bytes + (self._guide.nbytes if self._guide else 0)
+        return cache + self.idle_bytes + (self.guide.nbytes if self.guide else 0)
 
     def next_feed(self, most: int) -> Feed:
         """The next chunk, of at most `most` tokens.
@@ -130,7 +130,7 @@ class Sequence:
             self.finished = True
         elif not self.pending:
             self._task = greenlet(self._choose)
-            self._task.switch(logits[-1].copy() if self._guide else logits[-1])
+            self._task.switch(logits[-1].copy() if self.guide else logits[-1])
 
     def resume(self) -> None:
         assert self._task
@@ -138,8 +138,8 @@ class Sequence:
 
     def pause(self) -> None:
         """Give up the sandbox while it waits for memory."""
-        if self._guide:
-            self._guide.close()
+        if self.guide:
+            self.guide.close()
 
     def close(self) -> None:
         """The garbage collector cannot free a suspended greenlet, so it is ended here."""

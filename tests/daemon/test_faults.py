@@ -28,7 +28,7 @@ ENDLESS = Generate(Raw([9, 8, 7]), feed=[50] * 2000, reuse=False)
 
 def many_experts(folder):
     """More than its smallest budget can hold."""
-    return tiny.build("granite_bf16", folder, num_local_experts=160, intermediate_size=384)
+    return tiny.build("granite_bf16", folder, num_local_experts=160, intermediate_size=448)
 
 
 @pytest.fixture(scope="module")

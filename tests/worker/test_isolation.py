@@ -12,10 +12,12 @@ import zmq
 from pyrite.client.connection import stream
 from pyrite.shared import upload, wire
 from pyrite.shared.errors import PyriteError
-from pyrite.shared.events import Accepted, Delta, Done, Event, Failure, Progress
+from pyrite.shared.events import Delta, Done, Event, Failure, Progress
 from pyrite.shared.requests import Chat, Generate, Raw, Sampling, Tokenize, Turn
 from support import tiny
 from support.running import answer, greedy, service, tight, wait_for
+
+pytestmark = pytest.mark.skipif(not psutil.LINUX, reason="needs prlimit")
 
 # It loops, or doubles a string, when the user says so.
 TEMPLATE = (
@@ -51,8 +53,16 @@ def text_of(events):
 
 
 def sandboxes(running):
+    """A fork server's descendants, but for the grammar engine's server, which has no limit."""
     (server,) = running.worker.children()
-    return server.children()
+    return [each for each in server.children(recursive=True) if is_limited(each)]
+
+
+def is_limited(process):
+    try:
+        return process.rlimit(psutil.RLIMIT_DATA)[0] != psutil.RLIM_INFINITY
+    except psutil.NoSuchProcess:
+        return False
 
 
 def is_unharmed(running):
@@ -148,19 +158,15 @@ def test_a_client_that_does_not_read_loses_only_its_own_answers(running):
         assert "not read in time" in event.message
 
 
-def test_a_prompt_that_is_sent_again_goes_on_inside_its_chunk(tiny_model):
-    request = greedy([10 + n % 200 for n in range(1000)], 5)
-    with service(tiny_model("granite")) as running:
-        worker = running.status().workers[0].pid
-        with wire.open_socket(zmq.DEALER) as client:
-            client.connect(running.home.address("clients"))
-            client.send(wire.encode(request))
-            assert isinstance(wire.decode(client.recv(), Event | upload.Waiting), Accepted)
-        events = running.ask(request)
-        assert any(isinstance(event, Progress | Delta) for event in events)
-        assert running.status().workers[0].prefill_tokens <= 1001
-        assert answer(events) == answer(running.ask(greedy(request.prompt.prompt, 5, reuse=False)))
-        assert running.status().workers[0].pid == worker
+def test_a_prompt_that_is_sent_again_goes_on_inside_its_chunk(granite_service):
+    request = greedy(range(2000, 2400), 3)
+    events = stream(request, granite_service.home)
+    reached = next(e.done for e in events if isinstance(e, Progress) and e.done > 100)
+    events.close()
+    wait_for(lambda: not granite_service.status().requests)
+    again = granite_service.ask(request)
+    assert next(e.done for e in again if isinstance(e, Progress) and not e.waiting) >= reached
+    assert answer(again) == answer(granite_service.ask(greedy(range(2000, 2400), 3, reuse=False)))
 
 
 def test_a_worker_whose_fork_server_has_died_is_replaced(tiny_model):

@@ -73,6 +73,7 @@ class Worker:
         self.plan = SimpleNamespace(
             lease_limit=limit,
             reserve=RESERVE,
+            grammar_bytes=0,
             logits_bytes=LOGITS,
             pool=4 * limit,
             context=CONTEXT,
@@ -82,7 +83,7 @@ class Worker:
         )
         self.recurrent, self.borrower, self.leased = recurrent, self, 0
         self.prefixes = Prefixes(self.plan, NoFiles())
-        self.scheduler = Scheduler(self, self.prefixes)
+        self.scheduler = Scheduler(self, self.prefixes, SimpleNamespace(branch=None))
         self.runs, self.events, self.begun, self.chunks = [], [], Counter(), []
         self.layers_run = 0
 

@@ -103,14 +103,11 @@ class Text:
         self._check_ids(request.feed, "The feed")
         tokens, shape, ends = encoded.tokens, encoded.shape, self._ends_of(request)
         sampler = Sampler(request.sampling, self._defaults, tokens, self.size)
-        if constraint is None and self.is_constrained(request, shape):
+        if constraint is None and is_constrained(request):
             constraint = self.constrain(request, shape)
         return Reply(
             request, tokens, max_tokens, self._vocabulary, shape, ends, sampler, constraint
         )
-
-    def is_constrained(self, request: Generate, shape: Shape) -> bool:
-        return (request.json_schema is not None or shape.must_call) and not request.feed
 
     def constrain(self, request: Generate, shape: Shape) -> "Constraint":
         from pyrite.worker.text.constraint import Constraint
@@ -191,6 +188,11 @@ class Text:
         if not self._ends:
             raise PyriteError("The model names no end token. Set eos_token_id in its config.json.")
         return index_vocabulary(self._vocabulary, self.size, min(self._ends))
+
+
+def is_constrained(request: Generate) -> bool:
+    forced = isinstance(request.prompt, Chat) and request.prompt.tool_choice == "required"
+    return (forced or request.json_schema is not None) and not request.feed
 
 
 def _read_settings(file: Path) -> dict[str, Any]:

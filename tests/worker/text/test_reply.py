@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from pyrite.shared.errors import PyriteError
-from pyrite.shared.requests import Generate, Raw, Sampling
-from support.text_models import EOS, Model, join
+from pyrite.shared.requests import Chat, Generate, Raw, Sampling, Turn
+from support.text_models import CLOCK, EOS, Model, join
 
 PROMPT = Raw("def")
 
@@ -120,3 +120,12 @@ def test_an_impossible_token_has_a_logprob_that_json_can_hold(plain):
     logits[10] = 0
     _, answer = plain.run(Generate(PROMPT, logprobs=2), lambda _: logits, 1)
     assert [token.logprob for token in answer.logprobs[0].top] == [0, -9999]
+
+
+def test_a_call_that_was_drafted_in_reasoning_is_not_made_when_a_limit_cuts_it_off(tmp_path):
+    template = "{{ messages[0].content }}{% if false %}<think></think>{% endif %}"
+    model, chat = Model(tmp_path, template), Chat([Turn("user", "hi")], [CLOCK])
+    draft = '<think>Maybe <tool_call>{"name": "weather_clock", "arguments": {}}</tool_call> or'
+    assert model.say(chat, draft)[1].tool_calls
+    reply, said = model.say(chat, draft, max_tokens=len(model.ids(draft)))
+    assert reply.finish_reason == "length" and not said.tool_calls
