@@ -5,11 +5,14 @@ ranges are tried, each refitted by least squares and judged by its error as it w
 after rounding.
 """
 
+import contextlib
+import os
 from typing import Any
 
 import ml_dtypes
 import numba
 import numpy as np
+import platformdirs
 
 from pyrite.shared.matrix import Format, Matrix
 from pyrite.tools.pack.contents import GROUP
@@ -26,8 +29,23 @@ _LANES = 128
 _FIELDS = "low high scale bias inverse best_scale best_bias best_error q qq r rq rr"
 _TILE = np.dtype([("w", F32, (GROUP, _LANES)), *((name, F32, _LANES) for name in _FIELDS.split())])
 
+
+def _can_cache() -> bool:
+    """Have Numba keep compiled code in the user's cache folder, or else nowhere.
+
+    Its default, and its fallback, is beside this file. pip would leave that folder behind in
+    site-packages, where it hides a later editable install.
+    """
+    folder = platformdirs.user_cache_path("pyrite") / "numba"
+    with contextlib.suppress(OSError):
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    numba.config.CACHE_DIR = str(folder)
+    numba.config.CACHE_LOCATOR_CLASSES = "UserProvidedCacheLocator"
+    return os.access(folder, os.W_OK | os.X_OK)
+
+
 _kernel = numba.njit(
-    nogil=True, cache=True, error_model="numpy", fastmath={"contract", "nsz", "nnan"}
+    nogil=True, cache=_can_cache(), error_model="numpy", fastmath={"contract", "nsz", "nnan"}
 )
 
 
