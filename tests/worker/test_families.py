@@ -48,17 +48,18 @@ def check(folder, backend, expected, tolerance):
         assert errors.max() < tolerance
         assert lender.status().misses > 10 * SLOTS
         if backend == "cpu":
-            # These may round their inputs to BF16, and so send a token or two to other experts.
-            errors = abs(run(runtime, expected.tokens, bulk=True) - expected.logits)
-            assert np.median(errors.max(-1)) < SIXTEEN_BIT / 2
+            errors = abs(run(runtime, expected.tokens, bulk=True) - expected.logits).max(-1)
+            if tolerance == FLOAT32:
+                assert errors.max() < FLOAT32
+            else:  # rounding to BF16 may send a token or two to other experts
+                assert np.median(errors) < SIXTEEN_BIT / 2
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("name", NAMES)
 def test_a_published_layout_matches_transformers(tiny_model, name, backend):
-    # Heads narrower than an FP8 tile are decoded when the model loads, on MLX to BF16.
-    narrow = name.endswith("16") or (name, backend) == ("deepseek_v3_fp8", "mlx")
-    check(tiny_model(name), backend, tiny.reference(name), SIXTEEN_BIT if narrow else FLOAT32)
+    tolerance = SIXTEEN_BIT if name.endswith("16") else FLOAT32
+    check(tiny_model(name), backend, tiny.reference(name), tolerance)
 
 
 @pytest.fixture(scope="module")
@@ -70,8 +71,8 @@ def conversions(tmp_path_factory):
 @pytest.mark.parametrize(("name", "form"), CONVERSIONS)
 def test_a_conversion_matches_stock_mlx_lm(conversions, name, form, backend):
     expected = conversions[name, form]
-    # MX formats store no float type, so the CPU caches their keys in BF16.
-    narrow = backend == "cpu" and form in ("mxfp4", "mxfp8")
+    # mlx-lm decodes an embedding in an MX format to BF16, and rounds the first norm to that.
+    narrow = form in ("mxfp4", "mxfp8")
     check(expected.folder, backend, expected, SIXTEEN_BIT if narrow else FLOAT32)
 
 

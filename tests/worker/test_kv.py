@@ -32,3 +32,17 @@ def test_a_mask_is_right_and_is_not_built_for_a_model_that_ignores_it(tiny_model
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         assert peak < 4096 * 4096 // 8
+
+
+@pytest.mark.parametrize("backend", ["cpu", "mlx"])
+@pytest.mark.parametrize("name", ["deepseek_v4", "deepseek_v3_fp8", "gpt_oss", "qwen3_5_moe"])
+def test_a_float32_model_gives_the_same_logits_cached_and_cold(tiny_model, name, backend):
+    """The cache of an earlier turn was filled partly by decode, which has kernels of its own."""
+    with embedded(tiny_model(name), backend) as (runtime, _):
+        cold = runtime.forward(TOKENS[:150], runtime.new_cache())
+        cache = runtime.new_cache()
+        runtime.forward(TOKENS[:101], cache)
+        for token in TOKENS[101:133]:
+            runtime.forward([token], cache)
+        cached = runtime.forward(TOKENS[133:150], cache)
+    assert abs(cached - cold).max() < 2e-5

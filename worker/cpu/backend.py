@@ -73,10 +73,12 @@ class CpuBackend:
         return matrix
 
     def bind(self, matrix: Matrix) -> kernels.Weights:
-        return kernels.bind(matrix)
+        # A float32 model computes in float32, also with FP8 or FP4 weights. If prefill rounded
+        # where decode does not, a cached conversation would differ from a cold run of it.
+        return kernels.bind(matrix, exact=self._kv_dtype == F32)
 
     def cut(self, weights: kernels.Weights, start: int, stop: int) -> kernels.Weights:
-        return kernels.bind(weights.matrix.cut(start, stop))
+        return self.bind(weights.matrix.cut(start, stop))
 
     def dense(self, matrix: Matrix) -> Host:
         return kernels.dequantize(matrix).view(Host)
@@ -129,14 +131,14 @@ class CpuBackend:
 
     def _transposed(self, matrix: Matrix) -> kernels.Weights:
         weight = np.ascontiguousarray(kernels.dequantize(matrix).T, self._kv_dtype)
-        return kernels.bind(Matrix(DENSE, matrix.cols, matrix.rows, {"weight": weight}))
+        return self.bind(Matrix(DENSE, matrix.cols, matrix.rows, {"weight": weight}))
 
     def _compile(self, samples: Sequence[Matrix]) -> None:
         """Compile or load the kernels now, so that the first request does not wait for them."""
         for matrix in samples:
             kernels.dequantize(matrix)
             for bulk in (False, True):
-                kernels.matmul(np.ones((1, matrix.cols), F32), [kernels.bind(matrix)], [1], bulk)
+                kernels.matmul(np.ones((1, matrix.cols), F32), [self.bind(matrix)], [1], bulk)
         x = np.ones((1, 1, 16, 64), F32).view(Host)
         cached = self.append(None, 0, x)[0, :, :16]
         for queries in (x[0], x[0, :, :1]):

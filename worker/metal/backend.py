@@ -87,7 +87,7 @@ class MlxBackend:
         return weights.cut(start, stop)
 
     def dense(self, matrix: Matrix) -> mx.array:
-        return formats.dequantize(matrix)
+        return formats.dequantize(matrix, self._kv_dtype)
 
     def matmul(
         self, x: mx.array, weights: Sequence[Matrix], counts: Sequence[int], transpose: bool = True

@@ -24,7 +24,7 @@ def cpu(tiny_model):
 
 
 def run(runtime, sizes, cache=None, bulk=False):
-    """The logits of the tokens after the cache's. Without `bulk`, products are in float32."""
+    """The logits of the tokens after the cache's. `bulk` chooses the kernels of prefill."""
     cache, logits = cache or runtime.new_cache(), []
     for size in sizes:
         tokens = TOKENS[len(cache.tokens) :][:size]
@@ -48,10 +48,8 @@ def test_mlx_matches_transformers_with_the_trunk_streaming(tiny_model, sizes):
         assert_matches(run(runtime, sizes))
 
 
-def test_the_bulk_kernels_differ_only_by_rounding(cpu):
-    # They may round activations to BF16, after which a few tokens choose other experts or entries.
-    errors = abs(run(cpu, [300], bulk=True) - REFERENCE.logits)
-    assert np.median(errors) < 0.02 * REFERENCE.logits.std()
+def test_the_bulk_kernels_keep_float32_with_fp8_and_fp4_weights(cpu):
+    assert_matches(run(cpu, [300], bulk=True))
 
 
 def test_pieces_that_straddle_output_groups_give_identical_logits(tmp_path):

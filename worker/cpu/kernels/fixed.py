@@ -24,7 +24,7 @@ STEP = PER_LANE * LANES
 def suits(encoding: Encoding, cols: int) -> bool:
     """Weights with float32 scales stay in float32, as they do in bulk."""
     four_bits = encoding.format.kind == "affine" and encoding.format.bits == 4
-    return four_bits and cols % STEP == 0 and encoding.kind("biases") != F32
+    return four_bits and cols % STEP == 0 and encoding.kind("biases") != F32 and not encoding.exact
 
 
 @threaded

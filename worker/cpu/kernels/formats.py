@@ -51,6 +51,7 @@ class Encoding(NamedTuple):
     format: Format
     kinds: tuple[str, ...]  # of each role's elements, or "" where the role is absent
     ragged: bool  # whether rows end within a step
+    exact: bool = False  # whether activations must stay in float32, however coarse the weights
 
     def kind(self, role: str) -> str:
         return self.kinds[ROLES.index(role)]
@@ -58,7 +59,7 @@ class Encoding(NamedTuple):
     @property
     def paired(self) -> bool:
         """Whether bulk products multiply pairs of bfloat16. Finer weights stay in float32."""
-        if self.format.kind == "dense" and self.kind("weight") != BF16:
+        if self.exact or (self.format.kind == "dense" and self.kind("weight") != BF16):
             return False
         return TARGET.has("avx512bf16") and self.kind("biases") != F32
 

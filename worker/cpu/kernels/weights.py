@@ -33,18 +33,19 @@ class Weights(NamedTuple):
     arrays: list[Any]  # which this keeps alive
 
 
-def bind(matrix: Matrix) -> Weights:
+def bind(matrix: Matrix, exact: bool = False) -> Weights:
+    """With `exact`, no product with this matrix rounds its activations to 16 bits."""
     arrays = list(map(matrix.arrays.get, ROLES))
     described = [
         (role, array.dtype, 0 if role == "escapes" else array.size, array.flags.c_contiguous)
         for role, array in matrix.arrays.items()
     ]
-    layout = _layout(matrix.format, matrix.rows, matrix.cols, frozenset(described))
+    layout = _layout(matrix.format, matrix.rows, matrix.cols, frozenset(described), exact)
     return Weights(matrix, layout, _addresses(*map(id, arrays)), arrays)
 
 
 @functools.lru_cache(1024)  # a matrix of keys has a new shape at each length
-def _layout(format: Format, rows: int, cols: int, described: frozenset[Any]) -> Layout:
+def _layout(format: Format, rows: int, cols: int, described: frozenset[Any], exact: bool) -> Layout:
     name = f"a {rows} by {cols} matrix in the format {tuple(format)}"
     expected = _expected(format, rows, cols)
     if expected is None or cols > MAX_COLS:
@@ -57,7 +58,7 @@ def _layout(format: Format, rows: int, cols: int, described: frozenset[Any]) -> 
         if found.get(role) not in choices:
             raise PyriteError(f"The array '{role}' does not fit {name}. Download the model again.")
     kinds = tuple(found[role][0] if role in expected else "" for role in ROLES)
-    return Layout(Encoding(format, kinds, cols % STEP != 0), rows, cols)
+    return Layout(Encoding(format, kinds, cols % STEP != 0, exact), rows, cols)
 
 
 def _of(count: int, kinds: tuple[str, ...]) -> list[tuple[str, int]]:
