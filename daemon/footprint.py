@@ -2,67 +2,66 @@
 
 import math
 
+from pyrite.daemon.mixers import Mixer, mixers
 from pyrite.shared import families
 from pyrite.shared.index import Index
-from pyrite.shared.plan import BLOCK_QUERIES, BLOCK_SCORES, Footprint
+from pyrite.shared.plan import BackendName, Footprint
 
 FLOAT = 4  # activations are float32 on the CPU, and no wider anywhere
-# A recurrent layer's state is held for the current token and at up to four earlier ones.
+# `worker/kv.py` holds each state as it is now, as it was before this pass, and in three snapshots.
 STATE_COPIES = 5
+# Updating a layer's state, or saving it, makes this many more of that one layer's for a moment.
+WORKING_COPIES = 4
+LONGEST_CHUNK = 4096  # tokens of prefill, for which masks are counted
+# Outside its fused kernel, MLX's attention builds blocks of scores (`worker/metal/attention.py`).
+# Each exists in up to four forms: as it is, masked, beside the sinks, and after the softmax.
+MLX_SCORES = 4 * (8 << 20)
 
 
-def footprint(index: Index) -> Footprint:
-    if index.family.compressed:
-        return _compressed(index)
-    down = index.first_expert["down"]
-    hidden, width = down.rows, down.cols
-    heads = index.setting("num_attention_heads", or_=1)
-    head_dim = index.setting("head_dim", or_=hidden // heads)
-    kinds = index.config.get("layer_types") or ()
-    attending = sum("attention" in kind and "linear" not in kind for kind in kinds[: index.layers])
-    attending = attending or index.layers // index.setting("full_attention_interval", or_=1)
-
-    cached = 2 * index.setting("num_key_value_heads", or_=heads) * head_dim
-    expanded = 0
-    if rank := index.setting("kv_lora_rank", or_=0):
-        cached = rank + index.setting("qk_rope_head_dim")
-        # Prefill holds the latent in float32, and one head's keys and values in a few forms.
-        keys_and_values = sum(map(index.setting, ("qk_nope_head_dim", "v_head_dim")))
-        expanded = FLOAT * (2 * cached + 3 * keys_and_values)
-
-    state = FLOAT * (index.layers - attending) * STATE_COPIES
-    for key in ("linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim"):
-        state *= index.setting(key, or_=0)
-
-    in_layers = [m for path, m in index.trunk.items() if families.layer_of(path) is not None]
-    widest = max(stored.rows for stored in in_layers)
-    # Each chosen expert's output exists before and after it is weighted.
-    in_experts = index.top_k * hidden + max(index.top_k * hidden, 4 * width + 3 * hidden)
-    per_token = FLOAT * (max(in_experts, 5 * widest) + 8 * hidden)
-    return Footprint(attending * cached * index.kv_dtype.itemsize, state, per_token, expanded)
-
-
-def _compressed(index: Index) -> Footprint:
-    """For `worker/models/deepseek_v4_attention.py`."""
-    heads, width, window = map(index.setting, ("num_attention_heads", "head_dim", "sliding_window"))
-    index_width, hidden = index.setting("index_head_dim"), index.setting("hidden_size")
-    cached, state = 0.0, index.layers * window * width
-    for ratio in (index.config.get("compress_ratios") or [])[: index.layers]:
-        # A tail has the values and gates of a group: two groups, twice as wide, where they overlap.
-        entry, tail = (width + index_width, 8) if ratio == 4 else (width, 2)
-        cached += entry / ratio if ratio else 0
-        state += ratio * tail * entry
-    streams = index.setting("hc_mult") * hidden
-    # The queries or their results exist twice, and the allocator strands about as much again.
-    per_token = 3 * max(heads * width, index.top_k * hidden) + 2 * streams + 4 * hidden
-    # A block of queries: its gathered keys in three forms, or its index scores in two.
-    keys = window + index.setting("index_topk")
-    block = max(3 * BLOCK_QUERIES * keys * width, 2 * BLOCK_SCORES)
+def footprint(index: Index, backend: BackendName = "cpu") -> Footprint:
+    layers = mixers(index)
+    most = Mixer(*map(max, zip(Mixer(), *layers, strict=True)))  # layers run one at a time
+    state = STATE_COPIES * sum(layer.state for layer in layers) + WORKING_COPIES * most.state
+    if backend == "mlx":  # which allocates some results before it frees earlier ones
+        most = most._replace(per_token=most.per_token * 5 // 4, fixed=most.fixed + MLX_SCORES)
+    per_token = max(most.per_token, _common(index)) + _residuals(index) + _masks(index, backend)
     return Footprint(
-        kv_per_token=math.ceil(cached * index.kv_dtype.itemsize),
-        kv_fixed=FLOAT * state * STATE_COPIES,
+        kv_per_token=math.ceil(sum(layer.cached for layer in layers) * index.kv_dtype.itemsize),
+        kv_fixed=FLOAT * state,
         scratch_per_token=FLOAT * per_token,
-        scratch_per_context=FLOAT
-        * (index_width // 4 + (3 * width + 2 * BLOCK_QUERIES * heads) // 128),
-        scratch_fixed=FLOAT * block,
+        scratch_per_context=FLOAT * most.per_context,
+        scratch_fixed=FLOAT * most.fixed,
     )
+
+
+def _common(index: Index) -> int:
+    """The floats that a token takes in a layer's experts, its dense MLP or its plain attention."""
+    down = index.first_expert["down"]
+    outputs = index.top_k * down.rows
+    if index.family.compressed:  # whose own code frees each projection as soon as it can
+        return 3 * outputs
+    in_layers = [m for path, m in index.trunk.items() if families.layer_of(path) is not None]
+    # SwiGLU is one kernel, but an ungated expert's activation takes several steps.
+    inside = (7 if index.first_expert.keys() == {"up", "down"} else 4) * down.cols
+    # Each chosen expert's output exists before and after it is weighted.
+    in_experts = outputs + max(outputs, inside + 3 * down.rows)
+    return max(in_experts, 5 * max(stored.rows for stored in in_layers))
+
+
+def _residuals(index: Index) -> int:
+    """The floats that a token keeps from layer to layer, with their normalised copies."""
+    hidden = index.matrices[index.embedding].cols
+    if streams := index.setting("hc_mult", or_=0):
+        return (2 * streams + 4) * hidden
+    return 8 * hidden
+
+
+def _masks(index: Index, backend: BackendName) -> int:
+    """The floats' worth that a token's row of a mask takes, where the mask is really built."""
+    if span := index.setting("attention_chunk_size", or_=0):  # Llama 4 builds its own of integers
+        return 3 * (span + LONGEST_CHUNK)
+    windowed = index.family.windowed or "sliding_attention" in (
+        index.config.get("layer_types") or ()
+    )
+    span = index.setting("sliding_window" if windowed else "sliding_window_size", or_=0)
+    return span + LONGEST_CHUNK if span and backend == "mlx" else 0

@@ -23,25 +23,35 @@ class Family(NamedTuple):
     interleaved: bool = False  # gate and up alternate by row, instead of being two halves
     latent: bool = False  # runs with `worker/models/latent.py` in place of its own attention
     compressed: bool = False  # attends to a window, and to entries that pool `compress_ratios`
+    windowed: bool = False  # every layer keeps to `sliding_window`, which mlx-lm does not read
     module: str = ""  # where the model's classes are, if not in mlx_lm.models under its type
 
 
 # Any other model of mlx-lm gets the defaults.
 FAMILIES = {
+    "bailing_hybrid": Family(latent=True),
+    "bailing_moe_v3": Family(latent=True),
     "deepseek_v2": Family(latent=True),
     "deepseek_v3": Family(latent=True),
+    "deepseek_v32": Family(latent=True),
     "deepseek_v4": Family(compressed=True, module="pyrite.worker.models.deepseek_v4"),
     "glm4_moe": Family(),
     "glm4_moe_lite": Family(latent=True),
+    "glm_moe_dsa": Family(latent=True),
     "gpt_oss": Family((FUSED,), interleaved=True),
     "granitemoe": Family((GRANITE,)),
     "joyai_llm_flash": Family(latent=True, module="mlx_lm.models.deepseek_v3"),
     "kimi_k2": Family(latent=True, module="mlx_lm.models.deepseek_v3"),
     "kimi_k25": Family(latent=True),
+    "kimi_linear": Family(latent=True),
     "kimi_vl": Family(latent=True),
+    "longcat_flash": Family(latent=True),
     "minimax_m2": Family(module="mlx_lm.models.minimax"),
-    "mixtral": Family(),
+    "mistral3": Family(latent=True),  # whose only MoE models wrap mistral4
+    "mistral4": Family(latent=True),
+    "mixtral": Family(windowed=True),
     "olmoe": Family(),
+    "phimoe": Family(windowed=True),
     "qwen3_5_moe": Family((FUSED,)),
     "qwen3_moe": Family(),
 }
@@ -75,7 +85,20 @@ NEVER_STREAMED = re.compile(
 _EXPERT_COUNTS = ("n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts")
 _UNFIT = {
     "dbrx": "mlx-lm does not build them on its common block of experts",
+    "deepseek_v41": "it cannot work out the memory that their caches take",
+    "ernie4_5_moe": "mlx-lm drops the bias by which their routers choose experts",
+    "kimi_k3": "mlx-lm computes them with Metal kernels of their own",
+    "longcat_flash_ngram": "it cannot hold their n-gram tables within a memory budget",
+    "minimax_m3_vl": "it cannot hold their sparse attention within a memory budget",
     "muse_spark": "mlx-lm computes them with Metal kernels of their own",
+}
+# Settings that would change a model's answers, and that mlx-lm does not read.
+_IGNORED = {
+    "deepseek": ("norm_topk_prob",),
+    "deepseek_v2": ("norm_topk_prob",),
+    "olmoe": ("clip_qkv",),
+    "qwen2_moe": ("norm_topk_prob", "use_sliding_window"),
+    "qwen3_moe": ("use_sliding_window",),
 }
 _QUANT_METHODS = (None, "fp8", "mxfp4", "mxfp8")
 
@@ -92,7 +115,22 @@ def family_of(config: dict[str, Any]) -> Family:
 
 def text_config(config: dict[str, Any]) -> dict[str, Any]:
     """The config with a multimodal model's language settings at its top level."""
-    return config | (config.get("text_config") or {}) | {"model_type": config.get("model_type")}
+    text = config | (config.get("text_config") or {}) | {"model_type": config.get("model_type")}
+    # Past its original length, LongRoPE turns every earlier position by other angles too. That
+    # would void a KV cache in the middle of an answer, so the context ends there.
+    if (scaling := rope_scaling(text)).get("type") == "longrope":
+        key = "original_max_position_embeddings"
+        text["max_position_embeddings"] = scaling.get(key) or text.get(key) or 4096
+    return text
+
+
+def rope_scaling(config: dict[str, Any]) -> dict[str, Any]:
+    """Under its older key or its newer one, with its kind as `type`. Empty for plain RoPE."""
+    scaling = config.get("rope_scaling") or config.get("rope_parameters")
+    if not isinstance(scaling, dict):
+        return {}
+    kind = scaling.get("rope_type") or scaling.get("type") or "default"
+    return {} if kind == "default" else scaling | {"type": "longrope" if kind == "su" else kind}
 
 
 def split_name(name: str) -> tuple[str, str]:
@@ -137,6 +175,10 @@ def check_supported(config: dict[str, Any], tensor_names: Iterable[str] | None) 
         raise PyriteError(
             f"Neither Pyrite nor mlx-lm has the {kind} architecture. "
             f"Choose a model of one of these types: {', '.join(FAMILIES)}."
+        )
+    for key in filter(text.get, _IGNORED.get(kind, ())):
+        raise PyriteError(
+            f"Pyrite cannot run {kind} models whose config.json sets {key}. Choose another model."
         )
     _check_quantization(config)
     if tensor_names is not None:

@@ -13,6 +13,10 @@ from pyrite.shared.tensors import DTYPES, Tensor
 
 Expert = dict[str, Stored]  # by projection: gate and up, or gate_up, or up alone; and down
 _BY_HEAD = ("embed_q", "unembed_out")  # the only matrices with three axes
+_TOP_K = (
+    "num_experts_per_tok", "num_experts_per_token", "top_k_experts",
+    "moe_topk", "moe_top_k", "moe_k",
+)  # fmt: skip
 
 
 class Index:
@@ -21,10 +25,10 @@ class Index:
         families.check_supported(checkpoint.config, None)
         self.family = families.family_of(checkpoint.config)
         self.config = families.text_config(checkpoint.config)
-        self.layers = self.setting("num_hidden_layers", "num_layers", "n_layer")
-        self.top_k = self.setting(
-            "num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k", or_=8
-        )
+        listed = self.config.get("layers_block_type")  # all that Nemotron 3 Ultra's config has
+        count = len(listed) if isinstance(listed, list) and listed else None
+        self.layers = self.setting("num_hidden_layers", "num_layers", "n_layer", or_=count)
+        self.top_k = self.setting(*_TOP_K, or_=8)
         self.experts: dict[int, list[Expert]] = {}  # by layer, in order
         self.matrices: dict[str, Stored] = {}  # the trunk and the embedding, by module path
         self.vectors: dict[str, Tensor] = {}  # everything else, which each worker copies

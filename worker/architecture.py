@@ -8,16 +8,20 @@ from typing import Any
 
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.families import family_of
-from pyrite.worker.models.corrections import correct_yarn, with_rope_keys
+from pyrite.worker.models import scans
+from pyrite.worker.models.corrections import correct_model, corrected_config
 
 
 def build_model(config: dict[str, Any]) -> Any:
     """Its parameters are lazy and take no memory. Code that a checkpoint names is never run."""
     module = import_model_module(family_of(config).module)
+    for name in ("cache", "rope_utils"):  # which the corrections use
+        import_model_module(f"mlx_lm.models.{name}")
+    scans.install()
     try:
-        config = with_rope_keys(config)
+        config = corrected_config(config)
         model = module.Model(module.ModelArgs.from_dict(config)).eval()
-        correct_yarn(model, config)
+        correct_model(model, config)
         return model
     except (AssertionError, ArithmeticError, LookupError, TypeError, ValueError) as error:
         raise PyriteError(

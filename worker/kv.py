@@ -4,57 +4,11 @@ import copy
 from collections.abc import Iterator
 from typing import Any
 
-from pyrite.worker.backend import Array, Backend
+from pyrite.shared.errors import PyriteError
+from pyrite.worker.backend import Backend
+from pyrite.worker.layer_caches import ChunkedCache, KVCache, StateCache
 
 MAX_SNAPSHOTS = 3  # counted in `daemon/footprint.py`
-# Prefill sums keys in such blocks (`cpu/kernels/attend_many.py`). A window is given from the
-# start of one, or the size of a chunk would change the rounding.
-KEY_BLOCK = 64
-
-
-class KVCache:
-    """Stands in for mlx-lm's. A windowed layer keeps all its keys too, so that it can go back."""
-
-    def __init__(self, backend: Backend, window: int = 0, stride: int = 1) -> None:
-        self._backend, self._window = backend, window
-        self.stride = stride  # the tokens that one entry stands for; offsets count tokens
-        self.state: list[Array] = []  # each [1, heads, capacity, width]
-        self.offset = 0
-
-    def update_and_fetch(self, *arrays: Array) -> list[Array]:
-        start, count = self.offset - self._visible, self.offset // self.stride
-        buffers = self.state or [None] * len(arrays)
-        self.state = [
-            self._backend.append(buffer, count, new)
-            for buffer, new in zip(buffers, arrays, strict=True)
-        ]
-        self.offset = (count + arrays[0].shape[2]) * self.stride
-        return self.span(start, self.offset)
-
-    def make_mask(self, N: int, return_array: bool = False, window_size: int | None = None) -> Any:
-        window, span = window_size or self._window, self._visible + N
-        if not (window and span > window):
-            # A prompt's last token is alone after a cache hit, and must round as it did before.
-            if N == 1 and not self._backend.bulk:
-                return None
-            if not return_array:
-                return "causal"
-        return self._backend.band(N, span, window or span)
-
-    def span(self, start: int, stop: int) -> list[Array]:
-        """What `update_and_fetch` was given for these tokens."""
-        return [buffer[:, :, start // self.stride : stop // self.stride] for buffer in self.state]
-
-    # Sparse-attention models touch these only to steer evaluation, which `Runtime` does itself.
-    keys = values = property(lambda self: self.state[0][:, :, :0], lambda self, array: None)
-
-    @property
-    def _visible(self) -> int:
-        oldest = max(self.offset - self._window + 1, 0) if self._window else 0
-        return self.offset - oldest + (oldest % KEY_BLOCK if self._backend.bulk else 0)
-
-    def __deepcopy__(self, memo: Any) -> "KVCache":
-        return self  # it goes back by its offset, and needs no snapshot
 
 
 class SequenceCache:
@@ -136,17 +90,25 @@ def _leaves(layers: Any) -> Iterator[Any]:
 
 
 def new_cache(model: Any, backend: Backend) -> SequenceCache:
-    """The model's own cache, with ours in place of mlx-lm's plain and rotating layers."""
+    """The model's own cache, with ours in place of each of mlx-lm's layers."""
 
     def ours(layer: Any) -> Any:
         kind = type(layer).__name__
         if hasattr(layer, "caches"):
             layer.caches = tuple(map(ours, layer.caches))
-        elif kind == "KVCache" and not isinstance(layer, KVCache):
+            return layer
+        if kind == "KVCache":
             return KVCache(backend, stride=getattr(layer, "stride", 1))
-        elif kind == "RotatingKVCache" and not layer.keep:
+        if kind == "RotatingKVCache" and not layer.keep:
             return KVCache(backend, layer.max_size)
-        return layer
+        if kind == "ChunkedKVCache":
+            return ChunkedCache(backend, layer.chunk_size)
+        if kind == "ArraysCache":
+            return StateCache(backend, len(layer.cache))
+        raise PyriteError(
+            f"Pyrite cannot work out the memory that this model's {kind} takes. "
+            "Choose another model."
+        )
 
     if hasattr(model, "make_cache"):
         return SequenceCache([ours(layer) for layer in model.make_cache()])

@@ -97,6 +97,9 @@ class HeadLinear:
             matrix = Matrix(DENSE, matrix.rows, matrix.cols, arrays)
         return cls(backend, [matrix.cut(h * rows + start, h * rows + stop) for h in range(heads)])
 
+    def __len__(self) -> int:
+        return len(self._weights)
+
     def __call__(self, x: Array, transpose: bool = True, heads: slice = slice(None)) -> Array:
         weights, (_, _, length, width) = self._weights[heads], x.shape
         rows = mx.broadcast_to(x, (1, len(weights), length, width)).reshape(-1, width)

@@ -16,9 +16,10 @@ from pyrite.shared.plan import Plan
 from pyrite.worker.architecture import build_model
 from pyrite.worker.backend import Backend
 from pyrite.worker.borrower import Borrower
+from pyrite.worker.kv import new_cache
 from pyrite.worker.leaves import Embedding, HeadLinear, Linear, ResidentLinear, StreamedLinear
 from pyrite.worker.lookahead import DISTANCES, Lookahead, Predictor, User
-from pyrite.worker.models.latent import LatentAttention
+from pyrite.worker.models.latent import GainedAttention, LatentAttention
 from pyrite.worker.moe import StreamingMoE, Tap
 from pyrite.worker.weights import name_weights
 
@@ -51,6 +52,7 @@ class Loader:
         self._link(switches)
         if index.family.latent:
             self._use_latent_attention()
+        new_cache(self.model, backend)  # which refuses a kind that the plan has not counted
 
     def _stream_experts(self, paths: list[str]) -> None:
         layers = [families.layer_of(path) or 0 for path in paths]
@@ -74,6 +76,11 @@ class Loader:
         by_head = type(module).__name__ == "MultiLinear"
         is_linear = type(module) is nn.Linear or hasattr(module, "group_rows")
         is_embedding = isinstance(source, str) and source == self._index.embedding
+        if type(module) is nn.Embedding and isinstance(source, str) and not is_embedding:
+            raise PyriteError(
+                f"Pyrite cannot hold a second table of embeddings, such as {path}, within its "
+                "memory budget. Choose another model."
+            )
         if source is None or not (by_head or is_embedding or is_linear):
             return None
         del self._weights[f"{path}.weight"]
@@ -151,19 +158,21 @@ class Loader:
 
     def _use_latent_attention(self) -> None:
         for path, module in self._modules.items():
-            if not path.endswith(".self_attn"):
+            if not hasattr(module, "kv_a_proj_with_mqa"):
                 continue
+            kind = GainedAttention if "Mistral4" in type(module).__name__ else LatentAttention
             if f"{path}.kv_b_proj" not in self._index.matrices:
-                attention = LatentAttention(module, module.embed_q, module.unembed_out, True)
+                attention = kind(module, module.embed_q, module.unembed_out, True)
             else:
                 both, width = self._matrix(f"{path}.kv_b_proj"), module.qk_nope_head_dim
-                shape = (module.num_heads * (width + module.v_head_dim), module.kv_lora_rank)
+                heads = self._index.setting("num_attention_heads")
+                shape = (heads * (width + module.v_head_dim), module.kv_lora_rank)
                 self._check_shape(f"{path}.kv_b_proj", f"{path}.kv_b_proj", shape)
                 keys, values = (
-                    HeadLinear.cut(self._backend, both, module.num_heads, part)
+                    HeadLinear.cut(self._backend, both, heads, part)
                     for part in (slice(width), slice(width, None))
                 )
-                attention = LatentAttention(module, keys, values, False)
+                attention = kind(module, keys, values, False)
             self._replace(path, attention)
 
     def _samples(self) -> list[Matrix]:

@@ -3,13 +3,18 @@
 docs/models.md gives the reasons for the tolerances.
 """
 
+import importlib.util
 import json
 
 import numpy as np
 import pytest
 
+from pyrite.daemon.planner import Planner
+from pyrite.shared.errors import PyriteError
+from pyrite.shared.index import Index
 from pyrite.worker.cpu import eager
-from support import tiny, tiny_mlx
+from pyrite.worker.prefix_files import PrefixFiles
+from support import tiny, tiny_mlx, tiny_transformers
 from support.running import embedded
 
 BACKENDS = ("cpu", "mlx")
@@ -68,8 +73,9 @@ def conversions(tmp_path_factory):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize(("name", "form"), CONVERSIONS)
+@pytest.mark.parametrize(("name", "form"), [each for each in CONVERSIONS if each[0] != "jamba"])
 def test_a_conversion_matches_stock_mlx_lm(conversions, name, form, backend):
+    """Not Jamba's, whose experts mlx-lm weighs wrongly. It is compared with transformers below."""
     expected = conversions[name, form]
     # mlx-lm decodes an embedding in an MX format to BF16, and rounds the first norm to that.
     narrow = form in ("mxfp4", "mxfp8")
@@ -113,3 +119,70 @@ def test_a_config_as_transformers_5_saves_it_keeps_its_rope(tmp_path, name):
     config["rope_parameters"] = rope | {key: config.pop(key) for key in moved}
     file.write_text(json.dumps(config))
     check(tmp_path, "mlx", tiny.reference(name), FLOAT32)
+
+
+@pytest.fixture(scope="module")
+def made_by_transformers(tmp_path_factory):
+    if not importlib.util.find_spec("torch"):
+        pytest.skip("needs PyTorch")
+    return tiny_transformers.make(tmp_path_factory.mktemp("transformers"))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("name", tiny_transformers.CONFIGS)
+def test_another_family_or_setting_matches_transformers(made_by_transformers, name, backend):
+    expected = made_by_transformers[name]
+    check(expected.folder, backend, expected, FLOAT32)
+
+
+def test_longrope_ends_the_context_where_its_angles_would_change(conversions):
+    planner = Planner(Index(conversions["phimoe", 4].folder), "cpu")
+    assert planner.plan().context == 4096
+    with pytest.raises(PyriteError, match="at most 4,096 tokens"):
+        planner.plan(None, 4097)
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("olmoe", {"clip_qkv": 8.0}),
+        ("qwen3_moe", {"use_sliding_window": True}),
+        ("deepseek_v2", {"norm_topk_prob": True}),
+    ],
+)
+def test_a_setting_that_mlx_lm_would_ignore_is_refused(tmp_path, name, change):
+    with pytest.raises(PyriteError, match=next(iter(change))):
+        Index(tiny.build(name, tmp_path, **change))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("name", ["nemotron_h", "jamba", "kimi_linear", "deepseek_v32", "llama4"])
+def test_a_cache_is_copied_saved_and_rewound(conversions, name, backend, tmp_path):
+    expected = conversions[name, 4]
+    with embedded(expected.folder, backend) as (runtime, _):
+        cold = runtime.forward(expected.tokens, runtime.new_cache(), 11)
+        cache, copied, loaded = (runtime.new_cache() for _ in range(3))
+        runtime.forward(expected.tokens[:13], cache)
+        cache.commit([], mark=True)
+        runtime.forward([9] * 70, cache)
+        copied.copy_from(cache, 13)
+        files = PrefixFiles(tmp_path, "weights", 10**9, runtime.backend)
+        list(files.save(cache))
+        files.extend(loaded, expected.tokens)
+        cache.rewind(13)
+        for each in (cache, copied, loaded):
+            logits = runtime.forward(expected.tokens[13:], each, 11)
+            assert abs(logits - cold).max() < FLOAT32
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_sparse_attention_is_the_same_in_a_long_chunk_as_token_by_token(tmp_path, backend):
+    """Queries that see all keys, in their expanded form, and then many blocks that must choose."""
+    (made,) = tiny_mlx.convert(tmp_path, [("deepseek_v32", "plain")]).values()
+    file = made.folder / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"index_topk": 140}))
+    tokens = np.random.RandomState(0).randint(10, 320, 200).tolist()
+    with embedded(made.folder, backend) as (runtime, _):
+        cache = runtime.new_cache()
+        singly = np.concatenate([runtime.forward([token], cache) for token in tokens])
+        assert abs(runtime.forward(tokens, runtime.new_cache(), 200) - singly).max() < FLOAT32

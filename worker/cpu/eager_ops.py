@@ -70,10 +70,10 @@ def rope(
     offset: Any,
     freqs: Host | None = None,
 ) -> Any:
-    if not isinstance(offset, int):
+    if np.ndim(offset):
         return NotImplemented
     inverse = _inverse_freqs(dims, base) if freqs is None else 1 / freqs
-    return kernels.rope(x, dims, traditional, inverse, offset, scale)
+    return kernels.rope(x, dims, traditional, inverse, int(offset), scale)
 
 
 def attention(
@@ -93,16 +93,16 @@ def attention(
 def gated_delta(
     q: Host, k: Host, v: Host, g: Host, beta: Host, state: Host, mask: Host | None = None
 ) -> Any:
-    if len(q) != 1 or g.ndim != 3 or mask is not None:
+    if len(q) != 1 or mask is not None:
         return NotImplemented
     y, new_state = kernels.gated_delta(q[0], k[0], v[0], g[0], beta[0], state[0])
     return y[None], new_state[None]
 
 
 _AS_IN_NUMPY = """
-    abs argsort broadcast_to clip concatenate cos exp expand_dims log log1p logaddexp matmul max
-    maximum mean min minimum moveaxis repeat sin split sqrt square squeeze stack sum swapaxes take
-    tanh where zeros_like
+    abs argsort broadcast_to clip concatenate cos cumsum exp expand_dims log log1p logaddexp matmul
+    max maximum mean min minimum moveaxis repeat sin split sqrt square squeeze stack sum swapaxes
+    take tanh transpose tril where zeros_like
 """
 
 # By module, the functions that have a version here. MLX runs all the others.

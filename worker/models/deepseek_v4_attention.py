@@ -13,9 +13,10 @@ import numpy as np
 from mlx_lm.models.cache import ArraysCache, CacheList, KVCache
 from mlx_lm.models.rope_utils import YarnRoPE
 
-from pyrite.shared.plan import BLOCK_QUERIES, BLOCK_SCORES
+from pyrite.shared.plan import BLOCK_QUERIES
 from pyrite.worker.backend import Array
 from pyrite.worker.models.deepseek_v4_args import INDEXED_RATIO, ModelArgs
+from pyrite.worker.models.sparse import after, choose_keys, visible_keys
 
 _YARN = ("original_max_position_embeddings", "beta_fast", "beta_slow")
 # The places in a layer's state, which does not grow with the context.
@@ -107,27 +108,11 @@ class Indexer(nn.Module):
         state[INDEX_TAIL] = self.compressor(x, offset, state[INDEX_TAIL], entries)
         # Even if no query must choose: sequences share reads only while they do the same products.
         q, weights = self.wq_b(latent), self.weights_proj(x)
-        first = max((self.top_k + 1) * INDEXED_RATIO - 1 - offset, 0)
-        if first >= length:
+        if (stop := offset + length) < INDEXED_RATIO:
             return None
-        q = q.reshape(1, length, self.heads, -1).swapaxes(1, 2)
-        keys = entries.span(0, offset + length)[0][0, 0].astype(mx.float32)
-        step = max(1, min(BLOCK_SCORES // (self.heads * len(keys)), BLOCK_QUERIES))
-        chosen: list[Array] = []
-        for start in range(first, length, step):
-            rows = slice(start, start + step)
-            block = self.compressor.rope(_after(chosen, q[:, :, rows]), offset + start)
-            chosen.append(self._choose(block[0], weights[0, rows], keys, offset + start))
-        return mx.concatenate(chosen)
-
-    def _choose(self, q: Array, weights: Array, keys: Array, position: int) -> Array:
-        visible = _visible(position, len(weights), INDEXED_RATIO)
-        keys = keys[: int(visible.max())]
-        scores = q.swapaxes(0, 1).reshape(-1, q.shape[-1]).astype(mx.float32) @ keys.T
-        scores = mx.maximum(scores, 0).reshape(len(weights), self.heads, -1)
-        scores = (weights[:, None] @ scores)[:, 0]  # the reference's scales change no order
-        costs = mx.where(mx.array(np.arange(len(keys)) < visible), -scores, mx.inf)
-        return mx.contiguous(mx.argpartition(costs, self.top_k - 1, axis=-1)[:, : self.top_k])
+        q, keys = q.reshape(1, length, self.heads, -1), entries.span(0, stop)[0][0, 0]
+        rope = self.compressor.rope
+        return choose_keys(q, weights, keys, rope, offset, self.top_k, INDEXED_RATIO)
 
 
 class Attention(nn.Module):
@@ -186,7 +171,7 @@ class Attention(nn.Module):
         starts = [*range(0, first, BLOCK_QUERIES), *range(first, length, BLOCK_QUERIES)]
         results: list[Array] = []
         for start, stop in zip(starts, [*starts[1:], length], strict=True):
-            block = _after(results, q[start:stop]).reshape(stop - start, self.heads, -1)
+            block = after(results, q[start:stop]).reshape(stop - start, self.heads, -1)
             block = mx.fast.rms_norm(block, None, self.eps).swapaxes(0, 1)
             block = self.rope(block[None], offset + start)
             near = recent[max(earlier + start + 1 - self.window, 0) : earlier + stop]
@@ -201,7 +186,7 @@ class Attention(nn.Module):
 
     def _to_all(self, q: Array, position: int, near: Array, entries: Array) -> Array:
         length = q.shape[2]
-        visible = _visible(position, length, self.ratio or position + length + 1)
+        visible = visible_keys(position, length, self.ratio or position + length + 1)
         entries = entries[: int(visible.max())]
         mask = None
         if length > 1:
@@ -223,13 +208,3 @@ class Attention(nn.Module):
         return mx.fast.scaled_dot_product_attention(
             q, keys[None], keys[None], scale=self.scale, mask=mask, sinks=sinks.astype(q.dtype)
         )
-
-
-def _visible(position: int, length: int, ratio: int) -> np.ndarray:
-    """A column with the number of entries that are complete at each query."""
-    return np.arange(position + 1, position + length + 1)[:, None] // ratio
-
-
-def _after(earlier: list[Array], x: Array) -> Array:
-    """Makes MLX finish one block, and free its temporaries, before it starts the next."""
-    return mx.depends([x], earlier[-1:])[0] if earlier else x

@@ -18,7 +18,8 @@ def gated_delta(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Gives y [T, Hv, Dv] and the next state.
 
-    q and k are [T, Hk, Dk], v is [T, Hv, Dv], g and beta are [T, Hv], and state is [Hv, Dv, Dk].
+    q and k are [T, Hk, Dk], v is [T, Hv, Dv], beta is [T, Hv], and state is [Hv, Dv, Dk].
+    The decay g is [T, Hv], or as in Kimi's delta attention, [T, Hv, Dk].
     """
     given = [with_dense_rows(array) for array in (q, k, v, g, beta, state)]
     (length, key_heads, key_size), (_, heads, size) = q.shape, v.shape
@@ -26,7 +27,8 @@ def gated_delta(
         q.shape,
         q.shape,
         (length, heads, size),
-        *[(length, heads)] * 2,
+        (length, heads, key_size) if g.ndim == 3 else (length, heads),
+        (length, heads),
         (heads, size, key_size),
     ]
     if [array.shape for array in given] != shapes or heads % key_heads:
@@ -35,13 +37,14 @@ def gated_delta(
         np.empty(v.shape, np.float32),
         np.empty(state.shape, np.float32) if length else given[5].copy(),
     )
-    _gated_delta(key_size)(*given, y, after)
+    _gated_delta(key_size, g.ndim == 3)(*given, y, after)
     return y, after
 
 
 @threaded
 def _gated_delta(
     key_size: int,
+    by_feature: bool,
     /,
     q: Array,
     k: Array,
@@ -60,16 +63,16 @@ def _gated_delta(
             query, key = (
                 [a.at(t, head // group).load(c, count=key_size - c) for c in cols] for a in (q, k)
             )
-            decay, rate, value, output = (
-                g.at(t)[head],
-                beta.at(t)[head],
-                v.at(t, head),
-                y.at(t, head),
-            )
+            decay = [
+                g.at(t, head).load(col, count=key_size - col) if by_feature else g.at(t)[head]
+                for col in cols
+            ]
+            rate, value, output = beta.at(t)[head], v.at(t, head), y.at(t, head)
             for row in loop(start, minimum(start + TASK_ROWS, rows)):
                 source, target = before.at(head, row), after.at(head, row)
                 source.address = where(t > 0, target.address, source.address)
-                state = [source.load(col, count=key_size - col) * decay for col in cols]
+                state = [source.load(col, count=key_size - col) for col in cols]
+                state = [part * factor for part, factor in zip(state, decay, strict=True)]
                 delta = (value[row] - _dot(state, key)) * rate
                 state = [fma(part, delta, old) for part, old in zip(key, state, strict=True)]
                 for col, part in zip(cols, state, strict=True):
