@@ -10,6 +10,7 @@ from typing import Any, Literal, TypedDict, Unpack
 import msgspec
 
 from pyrite.client import connection, launcher
+from pyrite.client.report import with_true_state
 from pyrite.shared import service
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.events import Delta, Done, FinishReason, TokenLogprobs, Tokens
@@ -54,6 +55,7 @@ class Options(TypedDict, total=False):
     stop: str | Sequence[str] | None
     json_schema: dict[str, Any] | None
     logprobs: int | None
+    save: bool | None  # False keeps the request's KV cache, and so its words, off the disk
 
 
 @dataclass(frozen=True)
@@ -95,7 +97,7 @@ class Client:
         return service.stop(self.home)
 
     def status(self, heat: bool = False) -> Status:
-        return connection.get_status(self.home, heat)
+        return with_true_state(connection.get_status(self.home, heat))
 
     def chat(self, conversation: Conversation, **options: Unpack[Options]) -> Reply:
         return self._reply(conversation, options)
@@ -123,15 +125,19 @@ class Client:
         return answer.tokens
 
     def events(
-        self, prompt: Conversation | Prompt, **options: Unpack[Options]
+        self, prompt: Conversation | Prompt, chat_id: str = "", **options: Unpack[Options]
     ) -> Generator[connection.Answer, None, None]:
-        """Everything that the service sends: `Accepted`, `Progress`, `Delta` and `Done`."""
+        """Everything that the service sends: `Accepted`, `Progress`, `Delta` and `Done`.
+
+        Deleting the saved chat `chat_id` will delete this request's KV cache too.
+        """
         prompt = prompt if isinstance(prompt, Raw | Infill) else _chat(prompt)
         given = _given(options, Options)
         sampling = Sampling(**{k: given.pop(k) for k in Sampling.__struct_fields__ if k in given})
         stop = given.pop("stop", [])
         stop = [stop] if isinstance(stop, str) else list(stop)
-        return connection.stream(Generate(prompt, sampling=sampling, stop=stop, **given), self.home)
+        request = Generate(prompt, sampling=sampling, stop=stop, chat=chat_id, **given)
+        return connection.stream(request, self.home)
 
     def _reply(self, prompt: Conversation | Prompt, options: Options) -> Reply:
         *events, done = self.events(prompt, **options)

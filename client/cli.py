@@ -1,17 +1,17 @@
 """`pyrite-client`. Each command imports what it needs when it runs, so that help is instant."""
 
 import os
-import signal
 from pathlib import Path
 from typing import Any
 
 import click
 from click.shell_completion import CompletionItem
 
-from pyrite.shared.command import SERVICE_OPTIONS, Commands, service_options
+from pyrite.shared.command import SERVICE_OPTIONS, Commands, echo, service_options
 from pyrite.shared.errors import PyriteError
 
 _LATEST = 20  # chats that are listed or completed
+_FAILING = 3  # the exit status of `status`, where 1 means that nothing answers
 
 
 def _chat_ids(ctx: click.Context, param: click.Parameter, typed: str) -> list[CompletionItem]:
@@ -21,7 +21,7 @@ def _chat_ids(ctx: click.Context, param: click.Parameter, typed: str) -> list[Co
     from pyrite.shared.printable import one_line
 
     home = Home.default()
-    ids = [path.stem for _, path in newest_first(home)]
+    ids = [path.stem for _, path in newest_first(home) if path.stem.isprintable()]
     fitting = [id for id in ["last", *ids] if ids and id.startswith(typed)][:_LATEST]
     return [CompletionItem(id, help=one_line(title(home, id), 50)) for id in fitting]
 
@@ -54,7 +54,7 @@ def main() -> None:
     shell_complete=_chat_ids,
     help="Go on with the last saved chat, or with this one.",
 )
-@click.option("--no-save", is_flag=True, help="Keep this chat out of the saved ones.")
+@click.option("--no-save", is_flag=True, help="Write nothing of this chat to disk.")
 @service_options
 def chat(
     prompt: tuple[str, ...], system: str | None, resume: str | None, no_save: bool, **options: Any
@@ -65,7 +65,7 @@ def chat(
     A PROMPT of - waits for standard input however long it takes.
     """
     from pyrite.client.api import Client
-    from pyrite.client.launcher import undoing_a_refused_start
+    from pyrite.client.launcher import reach, undoing_a_refused_start
     from pyrite.client.piped import decode, read_piped
     from pyrite.client.saved import SavedChat
     from pyrite.client.talk import Talk, answer_once
@@ -83,7 +83,7 @@ def chat(
     if not prompt and os.isatty(0):
         from pyrite.client.conversation import converse
 
-        converse(talk, client.start(**service).model, service)
+        converse(talk, reach(client.home, service).model, service)
         return
     typed = " ".join(word for word in prompt if word != "-")
     typed = decode(typed.encode(errors="surrogateescape"))  # finds what the locale could not read
@@ -93,7 +93,7 @@ def chat(
     if not question:
         raise PyriteError("The prompt is empty. Give one as an argument, or pipe text in.")
     with undoing_a_refused_start(client.home):
-        client.start(**service)
+        reach(client.home, service)
         answer_once(talk, question)
 
 
@@ -114,7 +114,7 @@ def chats(everything: bool) -> None:
     shown = found if everything else found[:_LATEST]
     for changed, path in shown:
         when = time.strftime("%Y-%m-%d %H:%M", time.localtime(changed))
-        click.echo(f"{path.stem}  {when}  {one_line(title(home, path.stem), width)}")
+        echo(f"{path.stem}  {when}  {one_line(title(home, path.stem), width)}")
     if not found:
         click.echo("No chat is saved yet.", err=True)
     elif more := len(found) - len(shown):
@@ -123,19 +123,32 @@ def chats(everything: bool) -> None:
 
 @main.command()
 @click.argument("ids", nargs=-1, metavar="ID...", shell_complete=_chat_ids)
-@click.option("--all", "everything", is_flag=True, help="Delete every saved chat.")
+@click.option("--all", "everything", is_flag=True, help="Delete every saved chat and KV cache.")
 def delete(ids: tuple[str, ...], everything: bool) -> None:
-    """Delete saved chats."""
-    from pyrite.client.saved import find, newest_first
+    """Delete saved chats, and their KV caches."""
+    from pyrite.client.kv_caches import forget
+    from pyrite.client.saved import find, newest_first, remove
     from pyrite.shared.home import Home
 
     if bool(ids) == everything:
         raise PyriteError("Give either ids from `pyrite-client chats`, or --all.")
     home = Home.default()
     paths = {find(home, id) for id in ids} or {path for _, path in newest_first(home)}
-    for path in paths:
-        path.unlink(missing_ok=True)
+    remove(home, paths)
+    forget(home, [] if everything else [path.stem for path in paths])
     click.echo(f"Deleted {len(paths)} chat{'' if len(paths) == 1 else 's'}.", err=True)
+
+
+@main.command()
+@click.option("--clear", is_flag=True, help="Delete them all, from disk and from memory.")
+def cache(clear: bool) -> None:
+    """Show the KV caches on disk, which hold recent prompts."""
+    from pyrite.client.kv_caches import describe, forget
+    from pyrite.shared.home import Home
+
+    if clear:
+        forget(Home.default())
+    echo(describe(Home.default()), err=clear)
 
 
 @main.command()
@@ -143,12 +156,15 @@ def delete(ids: tuple[str, ...], everything: bool) -> None:
 def start(**options: Any) -> None:
     """Start the service in the background, for editors and agents.
 
-    It takes the last model and its budget, unless flags or the settings name others.
+    It takes the last start's model and flags, unless flags or the settings name others.
     """
     from pyrite.client.api import Client
     from pyrite.client.report import headline
+    from pyrite.shared.notices import while_running
 
-    click.echo(headline(Client().start(**options)), err=True)
+    client = Client()
+    now = client.start(**options)
+    echo("\n".join([headline(now), *while_running(client.home, now.daemon_pid)]), err=True)
 
 
 @main.command()
@@ -161,7 +177,7 @@ def switch(**options: Any) -> None:
     from pyrite.client.api import Client
     from pyrite.client.report import headline
 
-    click.echo(headline(Client().switch(**options)), err=True)
+    echo(headline(Client().switch(**options)), err=True)
 
 
 @main.command()
@@ -175,20 +191,29 @@ def stop() -> None:
 @main.command()
 @click.option("--json", "as_json", is_flag=True, help="Print every field, as JSON.")
 def status(as_json: bool) -> None:
-    """Show what the service is doing. Fails if it is not running."""
+    """Show what the service is doing. Fails if it is not running, or has a fault."""
+    import json
+
     import msgspec
 
     from pyrite.client.connection import get_status
-    from pyrite.client.report import describe
+    from pyrite.client.report import describe, with_true_state
     from pyrite.shared.home import Home
-    from pyrite.shared.printable import printable
     from pyrite.shared.spinner import Spinner
 
-    with Spinner("Waiting for the service"):
-        now = get_status(Home.default())
-    click.echo(
-        msgspec.json.format(msgspec.json.encode(now)) if as_json else printable(describe(now))
-    )
+    home = Home.default()
+    try:
+        with Spinner("Waiting for the service"):
+            now = with_true_state(get_status(home))
+    except PyriteError:
+        from pyrite.client.launcher import check_reachable
+
+        check_reachable(home)
+        raise
+    # Python's encoder escapes every control character, and msgspec's only those of ASCII.
+    echo(json.dumps(msgspec.to_builtins(now), indent=2) if as_json else describe(now))
+    if now.fault:
+        raise SystemExit(_FAILING)
 
 
 @main.command()
@@ -209,10 +234,8 @@ def top(svg: Path | None) -> None:
 @click.option("-n", "--lines", type=click.IntRange(0), default=50, metavar="N", help="The last N.")
 def logs(follow: bool, lines: int) -> None:
     """Show the service's log."""
+    from pyrite.client.logs import tail
     from pyrite.shared.home import Home
 
-    log = Home.default().log
-    if not log.exists() and not follow:
-        raise PyriteError("Nothing is logged yet. Start the service with `pyrite-client start`.")
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # tail would inherit Python's choice to ignore it
-    os.execvp("tail", ["tail", "-n", str(lines), *(["-F"] if follow else []), str(log)])
+    for text in tail(Home.default().log, lines, follow):
+        echo(text, nl=False)

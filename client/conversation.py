@@ -10,14 +10,15 @@ from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from rich.console import Console
 from rich.text import Text
 
-from pyrite.client.api import ServiceOptions
+from pyrite.client import launcher
 from pyrite.client.render import Renderer
 from pyrite.client.saved import SavedChat, newest_first
 from pyrite.client.talk import Talk, note
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.home import Home
 from pyrite.shared.lock import daemon_pid
-from pyrite.shared.printable import printable
+from pyrite.shared.printable import printable, unbroken
+from pyrite.shared.settings import Flags
 
 HELP = """\
 Enter       send                       /new    start another chat
@@ -29,7 +30,7 @@ _REPLAYED_TURNS = 6
 _REPLAYED_LINES = 8  # of a question, which may hold a whole file that was piped in
 
 
-def converse(talk: Talk, model: str, service: ServiceOptions) -> None:
+def converse(talk: Talk, model: str, service: Flags) -> None:
     console = Console(highlight=False)
     session: PromptSession[str] = PromptSession(
         [("bold ansiyellow", "> ")],
@@ -54,16 +55,16 @@ def converse(talk: Talk, model: str, service: ServiceOptions) -> None:
         except EOFError:
             break
         except PyriteError as error:
-            console.print(Text(printable(str(error)), "red"))
+            console.print(Text(unbroken(str(error)), "red"))
             if error.code == "context_length":
                 note("/undo or /new makes room.")
     if talk.saves and talk.chat.path.exists():
         note(f"Go on with: pyrite-client chat --resume {talk.chat.id}")
 
 
-def _answer(talk: Talk, question: str, console: Console, service: ServiceOptions) -> None:
+def _answer(talk: Talk, question: str, console: Console, service: Flags) -> None:
     if daemon_pid(talk.client.home) is None:
-        talk.client.start(**service)
+        launcher.reach(talk.client.home, service)
     try:
         with closing(Renderer(console)) as renderer:
             done = talk.ask(question, renderer.write)
@@ -81,10 +82,7 @@ def _command(talk: Talk, name: str) -> None:
         talk.chat.turns = [turn for turn in turns if turn.role == "system"]
         note("A new chat.")
     elif name == "/undo" and talk.chat.questions:
-        talk.chat.turns = turns[:-2]
-        if not talk.chat.questions and talk.saves:
-            talk.chat.discard()
-        talk.save()
+        talk.undo()
         note("The last question and its answer are gone.")
     elif name == "/undo":
         note("There is nothing to take back.")

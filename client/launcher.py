@@ -3,9 +3,7 @@
 import errno
 import fcntl
 import os
-import shlex
 import socket
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -14,18 +12,26 @@ from urllib.parse import urlsplit
 import psutil
 
 from pyrite.client.connection import get_status
-from pyrite.shared import service
+from pyrite.shared import notices, processes, service
+from pyrite.shared.command import echo
 from pyrite.shared.errors import PyriteError
+from pyrite.shared.files import write_private
 from pyrite.shared.home import Home
-from pyrite.shared.lock import daemon_pid
-from pyrite.shared.settings import KEYS, Flags, load_settings, recall
-from pyrite.shared.sizes import MiB, format_size, parse_size
+from pyrite.shared.lock import daemon_pid, open_lock
+from pyrite.shared.settings import VARIABLES, Flags, load_settings, recall, typed
 from pyrite.shared.spinner import Spinner
 from pyrite.shared.status import Status
+
+_FAULT_SECONDS = 5.0  # in which the daemon may mend a fault by itself
 
 
 def start(home: Home, flags: Flags) -> Status:
     """A ready service: the running one if it agrees with `flags`, or else a new one."""
+    return _faultless(home, reach(home, flags))
+
+
+def reach(home: Home, flags: Flags) -> Status:
+    """`start` for a chat, which a fault may not touch. One that does will fail the request."""
     flags = service.canonical_flags(flags)
     with Spinner("Waiting for the service"):
         status = _status(home)
@@ -41,26 +47,44 @@ def switch(home: Home, flags: Flags) -> Status:
     """Restart with `flags` changed. If that fails, the old service comes back."""
     flags = service.canonical_flags(flags)
     with _turn(home), _variables_of_daemon(home):
-        old = _status(home)
+        old = None
+        with suppress(PyriteError):  # A service that does not answer can still be replaced.
+            old = _status(home)
         kept = recall(home) | _installed_flags(home) | ({"model": old.model} if old else {})
         wanted = kept | flags
         service.check(home, wanted)  # the old service answers on during a download
         service.stop(home)
         try:
-            return _launch(home, wanted)
+            status = _launch(home, wanted)
         except KeyboardInterrupt:
-            print("The service is stopped. `pyrite-client start` starts it.", file=sys.stderr)
+            echo("The service is stopped. `pyrite-client start` starts it.", err=True)
             raise
         except PyriteError as error:
             if old is None:
                 raise
             raise PyriteError(f"{error} {_restore(home, kept, old)}", error.code) from error
+    return _faultless(home, status)
+
+
+def check_reachable(home: Home) -> None:
+    """Raise if a daemon is serving on a socket that has been deleted."""
+    path = _socket(home)
+    # The daemon makes its socket before its children, and removes it after they are gone.
+    lost = not os.path.exists(path) and processes.children(home) and not os.path.exists(path)
+    if lost and (pid := daemon_pid(home)):
+        raise PyriteError(
+            f"The service runs as process {pid} but cannot be reached, because {path} was "
+            "deleted. Run `pyrite-client stop`, then start it again.",
+            "unavailable",
+        )
 
 
 @contextmanager
 def undoing_a_refused_start(home: Home) -> Iterator[None]:
     """Stop a service that was started for a prompt that it cannot hold, unless others use it."""
-    was_running = daemon_pid(home) is not None
+    was_running, last_start = daemon_pid(home) is not None, b""
+    with suppress(OSError):
+        last_start = home.last_start.read_bytes()
     try:
         yield
     except PyriteError as error:
@@ -68,6 +92,10 @@ def undoing_a_refused_start(home: Home) -> Iterator[None]:
             used = status.requests or any(worker.prefill_tokens for worker in status.workers)
             if not used:
                 service.stop(home)
+                with suppress(OSError):  # Or the next start would take up the same --context.
+                    home.last_start.unlink()
+                    if last_start:
+                        write_private(home.last_start, last_start)
         raise
 
 
@@ -77,7 +105,7 @@ def _variables_of_daemon(home: Home) -> Iterator[None]:
     theirs: dict[str, str] = {}
     with suppress(psutil.Error):
         theirs = psutil.Process(pid).environ() if (pid := daemon_pid(home)) else {}
-    names = {f"PYRITE_{key.upper()}" for key in KEYS} & theirs.keys() - os.environ.keys()
+    names = VARIABLES.keys() & theirs.keys() - os.environ.keys()
     os.environ.update({name: theirs[name] for name in names})
     try:
         yield
@@ -87,9 +115,25 @@ def _variables_of_daemon(home: Home) -> Iterator[None]:
 
 
 def _launch(home: Home, flags: Flags) -> Status:
+    told = notices.at_start(home, flags)
     service.launch(home, flags, lambda: _is_ready(home))
     status = get_status(home)
     _check_agrees(home, status, flags)  # a daemon that someone ran by hand may have won the lock
+    if not flags.items() <= recall(home).items():
+        told.append("The flags could not be saved for the next start. See `pyrite-client logs`.")
+    for notice in told:
+        echo(notice, err=True)
+    return status
+
+
+def _faultless(home: Home, status: Status) -> Status:
+    deadline = time.monotonic() + _FAULT_SECONDS
+    with Spinner("Waiting for the service"):
+        while status.fault:
+            if time.monotonic() > deadline:
+                raise PyriteError(f"The service runs, but fails: {status.fault}", "unavailable")
+            time.sleep(0.1)
+            status = get_status(home)
     return status
 
 
@@ -125,19 +169,9 @@ def _check_agrees(home: Home, status: Status, flags: Flags) -> None:
         anything = key not in running or (key, value) in (("port", 0), ("backend", "auto"))
         if not anything and value != running[key]:
             raise PyriteError(
-                f"The service is running with {_typed({key: running[key]})}. Leave out --{key} "
-                f"to use it, or run `pyrite-client switch {_typed(flags)}`."
+                f"The service is running with {typed({key: running[key]})}. Leave out --{key} "
+                f"to use it, or run `pyrite-client switch {typed(flags)}`."
             )
-
-
-def _typed(flags: Flags) -> str:
-    words = {key: _exact_size(v) if key == "memory" else str(v) for key, v in flags.items()}
-    return " ".join(f"--{key} {shlex.quote(word)}" for key, word in words.items())
-
-
-def _exact_size(count: int) -> str:
-    forms = (format_size(count), f"{count // 10**6}MB", f"{count // MiB}MiB", str(count))
-    return next(form for form in forms if parse_size(form) == count)
 
 
 def _status(home: Home) -> Status | None:
@@ -153,7 +187,11 @@ def _status(home: Home) -> Status | None:
 def _listens(home: Home) -> bool:
     with socket.socket(socket.AF_UNIX) as probe:
         probe.setblocking(False)  # a frozen daemon's backlog may be full
-        return probe.connect_ex(home.address("clients").removeprefix("ipc://")) in (0, errno.EAGAIN)
+        return probe.connect_ex(_socket(home)) in (0, errno.EAGAIN)
+
+
+def _socket(home: Home) -> str:
+    return home.address("clients").removeprefix("ipc://")
 
 
 def _is_ready(home: Home) -> bool:
@@ -167,6 +205,7 @@ def _settled(home: Home) -> Status | None:
     deadline = time.monotonic() + service.START_SECONDS
     with Spinner("Waiting for the service"):
         while daemon_pid(home) is not None:
+            check_reachable(home)
             if status := _status(home):
                 if status.state == "ready":
                     return status
@@ -181,7 +220,7 @@ def _settled(home: Home) -> Status | None:
 @contextmanager
 def _turn(home: Home) -> Iterator[None]:
     """One command at a time starts or replaces the service."""
-    with (home.folder("run") / "launch.lock").open("ab") as file:
+    with open(open_lock(home, "launch.lock"), "ab") as file:
         with Spinner("Waiting for another command to start the service"):
             fcntl.flock(file, fcntl.LOCK_EX)
         yield

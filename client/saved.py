@@ -1,14 +1,16 @@
 """Saved chats: one JSON file each, so that damage to one touches no other."""
 
+import fcntl
 import os
 import re
-from contextlib import suppress
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import msgspec
 
 from pyrite.shared.errors import PyriteError
-from pyrite.shared.files import write_private
+from pyrite.shared.files import drafts, write_private
 from pyrite.shared.home import Home
 from pyrite.shared.requests import Turn
 
@@ -54,13 +56,24 @@ class SavedChat:
     def questions(self) -> list[str]:
         return [turn.content for turn in self.turns if turn.role == "user"]
 
+    @property
+    def deleted(self) -> bool:
+        """Whether another terminal has deleted the file since this one read or wrote it."""
+        return self._stored is not None and not self.path.exists()
+
     def save(self) -> None:
-        """If another terminal has changed this chat meanwhile, both are kept, under two ids."""
+        """If another terminal has changed this chat meanwhile, both are kept, under two ids.
+
+        A chat that was deleted meanwhile stays deleted.
+        """
         data = msgspec.json.encode(_File(VERSION, self.turns))
         try:
-            if self._changed_elsewhere():
-                self.id = self._new_id()
-            write_private(self.path, data)
+            with _locked(self._folder):
+                if self.deleted:
+                    return
+                if self._changed_elsewhere():
+                    self.id, self._stored = self._new_id(), None
+                write_private(self.path, data)
         except OSError as error:
             raise PyriteError(
                 f"The chat could not be saved in {self._folder}: {error.strerror}."
@@ -70,13 +83,18 @@ class SavedChat:
     def discard(self) -> None:
         """Remove the file, unless another terminal has gone on with this chat."""
         if not self._changed_elsewhere():
-            self.path.unlink(missing_ok=True)
+            _remove(self._folder, [self.path])
+            self._stored = None
 
     def _changed_elsewhere(self) -> bool:
         return self.path.exists() and self.path.read_bytes() != self._stored
 
     def _new_id(self) -> str:
         return os.urandom(4).hex()
+
+
+def remove(home: Home, paths: Collection[Path]) -> None:
+    _remove(home.folder("chats"), paths)
 
 
 def newest_first(home: Home) -> list[tuple[float, Path]]:
@@ -107,3 +125,25 @@ def find(home: Home, id: str) -> Path:
             f"There is no chat {id!r:.60}. Give `last`, or an id from `pyrite-client chats`."
         )
     return path
+
+
+def _remove(folder: Path, paths: Collection[Path]) -> None:
+    try:
+        with _locked(folder):
+            # Nobody writes while the lock is held, so every draft is one that a crash left.
+            for path in (*paths, *drafts(folder, "*.json")):
+                path.unlink(missing_ok=True)
+    except OSError as error:
+        raise PyriteError(f"Cannot delete {error.filename}: {error.strerror}.") from error
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Keeps a save from putting back a chat that is being deleted."""
+    fd = os.open(folder, os.O_RDONLY)
+    try:
+        with suppress(OSError):  # NFS cannot lock a folder, and the chat must still be saved.
+            fcntl.flock(fd, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(fd)

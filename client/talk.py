@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import click
 
 from pyrite.client.api import Client, Options
+from pyrite.client.kv_caches import forget
 from pyrite.client.report import reading, speed
 from pyrite.client.saved import SavedChat
 from pyrite.shared.errors import PyriteError
@@ -30,7 +31,8 @@ class Talk:
         text: list[str] = []
         reasoning: list[str] = []
         unseen = os.path.isfile("/dev/fd/1")  # what goes to a pipe may still reach the terminal
-        events = self.client.events(Chat(turns), **self.options)
+        options: Options = {**self.options, "save": self.saves and not self.chat.deleted}
+        events = self.client.events(Chat(turns), self.chat.id, **options)
         try:
             with closing(events), Spinner("Waiting for the model") as spinner:
                 for event in events:
@@ -53,11 +55,26 @@ class Talk:
         return event
 
     def save(self) -> None:
+        if not (self.saves and self.chat.questions):
+            return
+        asked_as = self.chat.id
         try:
-            if self.saves and self.chat.questions:
-                self.chat.save()
+            self.chat.save()
+            if self.chat.deleted:
+                note("This chat has been deleted, so it is no longer saved.")
+            # The latest answer's cache is filed under an id that `delete` would not find it by.
+            if self.chat.deleted or self.chat.id != asked_as:
+                forget(self.client.home, [asked_as])
         except PyriteError as error:  # the answer matters more than its copy
             note(str(error))
+
+    def undo(self) -> None:
+        """Take back the last question. Taking back the only one deletes the chat."""
+        self.chat.turns = self.chat.turns[:-2]
+        if self.saves and not self.chat.questions:
+            self.chat.discard()
+            forget(self.client.home, [self.chat.id])
+        self.save()
 
     def report(self, done: Done) -> None:
         if done.finish_reason == "length":

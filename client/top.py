@@ -19,10 +19,10 @@ from rich.table import Table
 from rich.text import Text
 
 from pyrite.client.connection import get_status
-from pyrite.client.report import duration, shares
+from pyrite.client.report import duration, shares, with_true_state
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.home import Home
-from pyrite.shared.printable import printable
+from pyrite.shared.printable import unbroken
 from pyrite.shared.sizes import format_size
 from pyrite.shared.spinner import Spinner
 from pyrite.shared.status import Budget, Status
@@ -55,7 +55,7 @@ def watch(home: Home) -> None:
             try:
                 status = get_status(home, heat=True)
             except PyriteError as error:
-                view = Text(f"{error} (q to quit)", "red")
+                view = Text(unbroken(f"{error} (q to quit)"), "red")
                 continue
             if status.daemon_pid != samples[-1].daemon_pid:
                 samples.clear()
@@ -74,10 +74,11 @@ def save_picture(home: Home, path: Path) -> None:
 
 
 def frame(then: Status, now: Status, console: Console) -> RenderableType:
+    now = with_true_state(now)
     width, height = console.size
     plain = console.no_color or not console.color_system
     title = Text.assemble(
-        (printable(now.model), "bold"),
+        (unbroken(now.model), "bold"),
         (f"  {now.state} · {now.backend} · up {duration(now.uptime_seconds)} · {now.url}", "dim"),
         no_wrap=True,
         overflow="ellipsis",
@@ -91,7 +92,7 @@ def frame(then: Status, now: Status, console: Console) -> RenderableType:
     )
     return Group(
         title,
-        Text(printable(now.fault or ""), "red"),
+        Text(unbroken(now.fault or ""), "red"),
         _rates(then, now),
         "",
         legend,

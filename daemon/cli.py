@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from pyrite.shared.command import Commands, service_options
+from pyrite.shared.command import Commands, echo, service_options
 
 _host_option = click.option(
     "--host", metavar="ADDRESS", help="Any but loopback needs an API key. [127.0.0.1]"
@@ -63,7 +63,7 @@ def install(**flags: Any) -> None:
     from pyrite.shared import service
     from pyrite.shared.home import Home
 
-    click.echo(f"Installed {service.install(Home.default(), **flags)}", err=True)
+    echo(f"Installed {service.install(Home.default(), **flags)}", err=True)
 
 
 @main.command()

@@ -4,15 +4,18 @@ import logging
 import os
 import resource
 import sys
+import traceback
 from contextlib import suppress
 from logging.handlers import RotatingFileHandler
 
+from pyrite.shared import notices
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.home import Home
 from pyrite.shared.hub import fetch_model
 from pyrite.shared.lock import take_lock
+from pyrite.shared.printable import printable, unbroken
 from pyrite.shared.service import prepare
-from pyrite.shared.settings import Flags, load_settings, remember
+from pyrite.shared.settings import Flags, load_settings, remember, remembered, typed
 
 LOG_BYTES, OLD_LOGS = 2_000_000, 3
 OPEN_FILES = 4096  # launchd's default of 256 is fewer than a large pool has segments
@@ -28,8 +31,8 @@ def serve(flags: Flags, managed: bool) -> None:
         _serve(home, flags)
     except PyriteError as error:
         if logging.root.handlers:
-            logging.error("Error: %s", error, extra={"shown": True})
-        print(f"Error: {error}", file=sys.stderr)
+            logging.error("Error: %s", unbroken(str(error)), extra={"shown": True})
+        print(f"Error: {unbroken(str(error))}", file=sys.stderr)
         # launchd restarts after any failure, and a restart would not mend this one.
         sys.exit(0 if managed else status)
     except Exception:
@@ -44,13 +47,49 @@ def _serve(home: Home, flags: Flags) -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, OPEN_FILES), hard))
+    # The core dump of a worker would put every prompt in its memory on the disk.
+    resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))
     # Pyrite brings its own threads. These libraries' pools would only take memory and cores.
     os.environ.update(OPENBLAS_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
     from pyrite.daemon.service import Service
 
-    Service(name, fetch_model(name), load_settings(home, **flags), home).run(
-        on_ready=lambda: remember(home, flags | {"model": name})
-    )
+    for notice in notices.at_start(home, flags):
+        logging.warning("%s", notice)
+    try:
+        service = Service(name, fetch_model(name), load_settings(home, **flags), home)
+    except PyriteError as error:
+        raise PyriteError(f"{error}{_taken_over(home, flags)}", error.code) from error
+    try:
+        service.run(on_ready=lambda: _remember(home, flags | {"model": name}))
+    except PyriteError:
+        raise
+    except Exception as error:
+        # The error's own text may quote a prompt, so only its kind and its place are told.
+        place = "".join(traceback.format_tb(error.__traceback__))
+        logging.error("the daemon crashed with %s\n%s", type(error).__name__, place)
+        sys.exit(1)
+
+
+def _taken_over(home: Home, flags: Flags) -> str:
+    """A start may fail for a flag that the user gave long ago."""
+    earlier = {key: value for key, value in remembered(home, flags).items() if key != "model"}
+    if not earlier:
+        return ""
+    return f" This start took {typed(earlier)} from the last one; delete {home.last_start} to undo."
+
+
+def _remember(home: Home, flags: Flags) -> None:
+    try:
+        remember(home, flags)
+    except (OSError, PyriteError) as error:  # Nothing here is worth stopping a running service.
+        logging.warning("the flags of this start were not saved for the next: %s", error)
+
+
+class _Printable(logging.Formatter):
+    """The log is read in terminals, and it quotes file names and what the children print."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))
 
 
 def _start_log(home: Home) -> None:
@@ -60,5 +99,7 @@ def _start_log(home: Home) -> None:
     if sys.stderr.isatty():
         handlers.append(logging.StreamHandler())
         handlers[-1].addFilter(lambda record: not hasattr(record, "shown"))
-    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(message)s", handlers=handlers)
+    for handler in handlers:
+        handler.setFormatter(_Printable("%(asctime)s %(message)s"))
+    logging.basicConfig(level=logging.WARNING, handlers=handlers)
     logging.getLogger("pyrite").setLevel(logging.INFO)

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,19 @@ import click
 from click.shell_completion import CompletionItem
 
 from pyrite.shared.errors import PyriteError
+from pyrite.shared.printable import printable, unbroken
 from pyrite.shared.sizes import parse_size
+
+
+def echo(text: str, err: bool = False, nl: bool = True) -> None:
+    """`click.echo` for text that holds a name, a path or anything else from outside."""
+    click.echo(printable(text), err=err, nl=nl)
+
+
+def _show_crash(kind: type[BaseException], error: BaseException, _: object) -> None:
+    import traceback
+
+    echo("".join(traceback.format_exception(error)), err=True, nl=False)
 
 
 class Commands(click.Group):
@@ -20,10 +33,14 @@ class Commands(click.Group):
         self.context_settings["help_option_names"] = ["-h", "--help"]
 
     def invoke(self, ctx: click.Context) -> Any:
+        sys.excepthook = _show_crash
         try:
             return super().invoke(ctx)
         except PyriteError as error:
-            raise click.ClickException(str(error)) from error
+            raise click.ClickException(unbroken(str(error))) from error
+        except click.ClickException as error:  # It may quote an argument, such as a file's name.
+            error.message = printable(error.message)  # type: ignore[misc]
+            raise
         except KeyboardInterrupt:
             # A shell ends its loop or script only if the command dies of the signal.
             signal.signal(signal.SIGINT, signal.SIG_DFL)
@@ -58,7 +75,8 @@ class ModelName(click.ParamType):
     ) -> list[CompletionItem]:
         from pyrite.shared.hub import downloaded_models
 
-        ids = [CompletionItem(id) for id in downloaded_models() if id.startswith(incomplete)]
+        models = filter(str.isprintable, downloaded_models())
+        ids = [CompletionItem(id) for id in models if id.startswith(incomplete)]
         return ids or [CompletionItem(incomplete, type="dir")]
 
 

@@ -31,6 +31,11 @@ def write_private(path: Path, data: bytes) -> None:
         file.write(data)
 
 
+def drafts(folder: Path, name: str) -> list[Path]:
+    """What `private_file` left of the files that match `name`, when its process was killed."""
+    return list(folder.glob(f".{name}.*"))
+
+
 @contextmanager
 def private_file(path: Path) -> Iterator[IO[bytes]]:
     """Replace `path` wholly or not at all, with a file that only this user can read."""

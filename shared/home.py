@@ -34,7 +34,11 @@ class Home:
     @property
     def lock(self) -> Path:
         """The daemon holds `flock` on this file while it runs, and writes its pid there."""
-        return self.folder("run") / "daemon.lock"
+        return self.root / "run" / "daemon.lock"
+
+    @property
+    def prefixes(self) -> Path:
+        return self.root / "prefixes"
 
     @property
     def log(self) -> Path:

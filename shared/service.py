@@ -18,8 +18,9 @@ from pyrite.shared.home import Home
 from pyrite.shared.hub import canonical_name, downloaded_models, fetch_config, fetch_model
 from pyrite.shared.lock import daemon_pid
 from pyrite.shared.managers import manager_for
-from pyrite.shared.settings import KEYS, Flags, check_flags, load_settings
+from pyrite.shared.settings import VARIABLES, Flags, check_flags, load_settings
 from pyrite.shared.spinner import Spinner
+from pyrite.shared.stopping import end_service, find_service
 
 START_SECONDS = 600  # a large trunk, on what may be a slow disk and a busy machine
 _SMALL_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -88,12 +89,10 @@ def launch(home: Home, flags: Flags, ready: Callable[[], bool]) -> None:
 def stop(home: Home) -> bool:
     """Return once every process of the service is gone. False if there was none."""
     with Spinner("Stopping the service"):
-        pid = _verified_pid(home)
-        family = processes.family(pid) if pid else []
+        families = find_service(home)
         if (manager := manager_for(home)).path.exists():
             manager.stop()
-        processes.end(family)
-    return pid is not None
+        return end_service(home, families)
 
 
 def install(home: Home, **flags: Any) -> Path:
@@ -118,16 +117,6 @@ def uninstall(home: Home) -> bool:
     manager.remove()
     _record(home).unlink(missing_ok=True)
     return True
-
-
-def _verified_pid(home: Home) -> int | None:
-    """The lock file may name a process that is gone, or one of another container."""
-    for _ in range(100):  # a daemon that is just starting or ending settles the matter soon
-        pid = daemon_pid(home)
-        if pid is None or (pid and processes.has_open(pid, home.lock)):
-            return pid
-        time.sleep(0.05)
-    raise PyriteError(f"A process out of reach holds {home.lock}. Stop it where it was started.")
 
 
 def _launch_detached(home: Home, flags: Flags, ready: Callable[[], bool]) -> None:
@@ -232,7 +221,7 @@ def _command(flags: Flags, verb: str = "run") -> list[str]:
 def _environment(home: Home) -> dict[str, str]:
     """What the daemon needs of this environment, with paths that hold in any directory."""
     found = {"PYRITE_HOME": str(home.root)}
-    for name in (*_CACHE_VARIABLES, *(f"PYRITE_{key.upper()}" for key in KEYS)):
+    for name in (*_CACHE_VARIABLES, *VARIABLES):
         if value := os.environ.get(name):
             is_path = name in _CACHE_VARIABLES or (name == "PYRITE_MODEL" and os.path.isdir(value))
             found[name] = os.path.abspath(os.path.expanduser(value)) if is_path else value

@@ -1,17 +1,19 @@
 """The service's settings: flags, then the environment, then the file, then the last start."""
 
 import os
+import shlex
 import tomllib
-from contextlib import suppress
+from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
 
+from pyrite.shared import callers
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.files import write_private
 from pyrite.shared.home import Home
-from pyrite.shared.sizes import parse_size
+from pyrite.shared.sizes import MiB, format_size, parse_size
 
 DEFAULT_PORT = 11535
 VERSION = 1
@@ -36,6 +38,7 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
 
 Flags = dict[str, Any]
 KEYS = Settings.__struct_fields__
+VARIABLES = {f"PYRITE_{key.upper()}": key for key in KEYS}
 _SIZE = 'a size in quotes, such as "5GB"'
 _NAMES = 'a list of names, such as ["a", "b"]'
 _WANTED = {
@@ -48,22 +51,28 @@ _WANTED = {
     "allowed_origins": _NAMES,
     "prefix_cache": _SIZE,
 }
+_FURTHER_CHECKS: dict[str, Callable[[Any], None]] = {
+    "api_key": callers.check_key,
+    "allowed_hosts": callers.check_hosts,
+    "allowed_origins": callers.check_origins,
+}
 
 
-class _LastStart(Struct):
+class _LastStart(Struct, omit_defaults=True):
     version: Literal[1]
     flags: Flags
+    variables: list[str] = []  # Only the names are kept, since one value may be the API key.
 
 
 def load_settings(home: Home, **flags: Any) -> Settings:
     """The settings in force. A flag that is None was not given."""
-    values = _from_file(home) | _from_environment() | check_flags(flags)
-    last = recall(home)
-    model = values.setdefault("model", last.get("model"))
-    # A budget that was chosen for one model says nothing about another.
-    if model and last.get("model") in (model, os.path.realpath(os.path.expanduser(model))):
-        values.setdefault("memory", last.get("memory"))
-    return Settings(**values)
+    given = _given(home, flags)
+    return Settings(**_remembered(home, given) | given)
+
+
+def remembered(home: Home, flags: Flags) -> Flags:
+    """What a start with these flags takes over from the last one."""
+    return _remembered(home, _given(home, flags))
 
 
 def check_flags(flags: Flags) -> Flags:
@@ -75,22 +84,64 @@ def check_flags(flags: Flags) -> Flags:
     }
 
 
+def typed(flags: Flags) -> str:
+    """The flags as the user would write them."""
+    words = {key: _exact_size(v) if key == "memory" else str(v) for key, v in flags.items()}
+    return " ".join(f"--{key} {shlex.quote(word)}" for key, word in words.items())
+
+
+def variables() -> dict[str, str]:
+    """The settings in the environment, by variable. A CRLF .env file leaves a CR on each."""
+    return {name: text for name in VARIABLES if (text := os.environ.get(name, "").strip())}
+
+
 def remember(home: Home, flags: Flags) -> None:
-    """Keep the flags of a start that went well, and a remembered budget that it went on with."""
-    with suppress(OSError, PyriteError):  # nothing here is worth stopping a running service
-        kept = check_flags(flags)
-        memory = recall(home).get("memory")
-        if memory and memory == load_settings(home, **kept).memory:
-            kept["memory"] = memory
-        write_private(home.last_start, msgspec.json.encode(_LastStart(1, kept)))
+    """Keep the flags of a start that went well, and the earlier ones that it went on with."""
+    settings = load_settings(home, **flags)
+    kept = {key: value for key, value in recall(home).items() if getattr(settings, key) == value}
+    last = _LastStart(1, kept | check_flags(flags), list(variables()))
+    write_private(home.last_start, msgspec.json.encode(last))
 
 
 def recall(home: Home) -> Flags:
+    return _last_start(home).flags
+
+
+def recall_variables(home: Home) -> list[str]:
+    return _last_start(home).variables
+
+
+def _last_start(home: Home) -> _LastStart:
     try:
         last = msgspec.json.decode(home.last_start.read_bytes(), type=_LastStart)
-        return check_flags(last.flags)
+        return _LastStart(1, check_flags(last.flags), last.variables)
     except (OSError, ValueError, msgspec.DecodeError, PyriteError):
-        return {}
+        return _LastStart(1, {})
+
+
+def _given(home: Home, flags: Flags) -> Flags:
+    return _from_file(home) | _from_environment() | check_flags(flags)
+
+
+def _remembered(home: Home, given: Flags) -> Flags:
+    last, unwanted = recall(home), set(given)
+    model = given.get("model")
+    # A budget and a context that were chosen for one model say nothing about another.
+    if model and last.get("model") not in (model, os.path.realpath(os.path.expanduser(model))):
+        unwanted |= {"memory", "context"}
+    # An address that others can reach needs the key, which is never remembered.
+    if "api_key" not in given and not _is_loopback(last.get("host", "")):
+        unwanted.add("host")
+    return {key: value for key, value in last.items() if key not in unwanted}
+
+
+def _is_loopback(host: str) -> bool:
+    return host in ("localhost", "::1") or host.startswith("127.")
+
+
+def _exact_size(count: int) -> str:
+    forms = (format_size(count), f"{count // 10**6}MB", f"{count // MiB}MiB", str(count))
+    return next(form for form in forms if parse_size(form) == count)
 
 
 def _from_file(home: Home) -> Flags:
@@ -120,12 +171,10 @@ def _from_file(home: Home) -> Flags:
 
 def _from_environment() -> Flags:
     values = {}
-    for key in KEYS:
-        variable = f"PYRITE_{key.upper()}"
-        if text := os.environ.get(variable, "").strip():  # a CRLF .env file leaves a CR on each
-            is_list = _WANTED.get(key) == _NAMES
-            value = text.replace(",", " ").split() if is_list else text
-            values[key] = _check(key, value, variable)
+    for name, text in variables().items():
+        key = VARIABLES[name]
+        value = text.replace(",", " ").split() if _WANTED.get(key) == _NAMES else text
+        values[key] = _check(key, value, name)
     return values
 
 
@@ -139,7 +188,10 @@ def _check(key: str, value: Any, source: str) -> Any:
     try:
         if _WANTED.get(key) == _SIZE and isinstance(value, str):
             value = parse_size(value)
-        return getattr(msgspec.convert({key: value}, Settings, strict=False), key)
+        value = getattr(msgspec.convert({key: value}, Settings, strict=False), key)
+        if key in _FURTHER_CHECKS and value is not None:
+            _FURTHER_CHECKS[key](value)
+        return value
     except PyriteError as error:
         raise PyriteError(f"{source}: {error}") from error
     except msgspec.ValidationError as error:

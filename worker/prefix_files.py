@@ -19,6 +19,7 @@ from typing import Any
 
 import numpy as np
 
+from pyrite.shared.kv_folder import KVFolder
 from pyrite.worker.backend import Backend
 from pyrite.worker.kv import SequenceCache, common_length
 from pyrite.worker.records import VERSION, read_records, write_records
@@ -34,10 +35,14 @@ MAX_SIBLINGS = 32  # the most recent of them are searched for a partial match
 class PrefixFiles:
     def __init__(self, folder: Path, identity: str, limit: int, backend: Backend) -> None:
         self._folder, self._limit, self._backend = folder, limit, backend
+        self._kv = KVFolder(folder)
         self._root = _key(f"{VERSION} {identity}", [])
 
-    def save(self, cache: SequenceCache) -> Iterator[None]:
-        """Write what is missing, one file for each step. A disk that is full ends it quietly."""
+    def save(self, cache: SequenceCache, *chats: str) -> Iterator[None]:
+        """Write what is missing, one file for each step. A disk that is full ends it quietly.
+
+        Deleting any of `chats` will delete every file of this cache.
+        """
         tokens, chain, total = cache.tokens, [], 0
         if len(tokens) < LEAST_TOKENS or not self._limit:
             return
@@ -56,10 +61,14 @@ class PrefixFiles:
                     if shutil.disk_usage(self._folder).free < SPARE_DISK:
                         break
                     write_records(path, records, self._backend.dump)
-                    self._drop_shorter(path, tokens[:stop])
+                    self._kv.adopt(path, chats, shorter := self._shorter(path, tokens[:stop]))
+                    for sibling in shorter:
+                        self._kv.remove(sibling)
                     yield
+                else:
+                    self._kv.share(path, chats)
                 if (total := total + path.stat().st_size) > self._limit:
-                    path.unlink()
+                    self._kv.remove(path)
                     break
                 chain.append(path)
                 _touch([path])
@@ -97,7 +106,7 @@ class PrefixFiles:
             cache.rewind(len(cache.tokens))
             if path:
                 with suppress(OSError):
-                    path.unlink()
+                    self._kv.remove(path)
 
     def _load_span(self, cache: SequenceCache, path: Path, part: slice) -> None:
         records = read_records(path, self._backend.load)
@@ -128,7 +137,7 @@ class PrefixFiles:
         try:
             return common_length(next(read_records(path, self._backend.load)), span)
         except (OSError, ValueError):
-            path.unlink(missing_ok=True)
+            self._kv.remove(path)
             return 0
 
     def _last_state(self, tokens: list[int]) -> int:
@@ -143,25 +152,23 @@ class PrefixFiles:
             parent = _key(parent, span)
         return best
 
-    def _drop_shorter(self, path: Path, tokens: list[int]) -> None:
-        """Delete the earlier, partial versions of a span."""
+    def _shorter(self, path: Path, tokens: list[int]) -> list[Path]:
+        """The earlier, partial versions of a span."""
         parent, _, count = path.stem.split("-")
-        span = tokens[-int(count) :]
+        span, found = tokens[-int(count) :], []
         for sibling in self._folder.glob(f"{parent}-*.kv") if path.suffix == ".kv" else ():
             length = int(sibling.stem.split("-")[2])
             if length < len(span) and sibling == self._name(parent, span[:length], "kv"):
-                sibling.unlink(missing_ok=True)
+                found.append(sibling)
+        return found
 
     def _trim(self) -> None:
-        files = []
-        for entry in os.scandir(self._folder):
-            with suppress(FileNotFoundError):  # other workers use the folder too
-                files.append((entry.stat().st_mtime_ns, entry.stat().st_size, entry.path))
-        excess = sum(size for _, size, _ in files) - self._limit
-        for _, size, name in sorted(files):
+        files = self._kv.files()
+        excess = sum(stat.st_size for stat in files.values()) - self._limit
+        for path in sorted(files, key=lambda path: files[path].st_mtime_ns):
             if excess > 0:
-                Path(name).unlink(missing_ok=True)
-                excess -= size
+                self._kv.remove(path)
+                excess -= files[path].st_size
 
     def _path(self, tokens: list[int], kind: str) -> Path:
         """The file of the span that `tokens` end in."""

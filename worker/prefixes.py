@@ -1,6 +1,7 @@
 """The KV caches of finished requests, for later ones that begin with the same tokens."""
 
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from pyrite.shared.plan import Plan
 from pyrite.worker.kv import SequenceCache
@@ -11,49 +12,65 @@ MAX_KEPT = 16
 SHARE = 1 / 16
 
 
+class _Kept(NamedTuple):
+    steps: Iterator[None]  # those that are left to save it
+    chats: set[str]  # the saved chats whose words it holds
+
+
 class Prefixes:
     def __init__(self, plan: Plan, files: PrefixFiles) -> None:
         self._plan, self._files = plan, files
-        # The oldest first, each with the steps that are left to save it.
-        self._kept: dict[SequenceCache, Iterator[None]] = {}
+        self._kept: dict[SequenceCache, _Kept] = {}  # the oldest first
 
     @property
     def nbytes(self) -> int:
         return sum(self._plan.footprint.kv(cache.longest) for cache in self._kept)
 
     def keep(self, cache: SequenceCache, save: bool = True, chat: str = "") -> None:
+        """Hold the cache of a request that has ended, and write it later if `save` allows.
+
+        A cache holds only the tokens of the request that had it last, because `take` cuts it back
+        to those and drops its steps. So that request alone decides whether it reaches the disk.
+        """
         if not cache.tokens:
             return
+        chats = {chat} if chat else set()
         for old in [old for old in self._kept if cache.reach(old.tokens) == len(old.tokens)]:
-            del self._kept[old]
-        self._kept[cache] = self._files.save(cache) if save else iter(())
+            replaced = self._kept.pop(old)
+            chats |= replaced.chats
+            for _ in () if save else replaced.steps:  # This cache will not be saved in its place.
+                pass
+        self._kept[cache] = _Kept(self._files.save(cache, *chats) if save else iter(()), chats)
         most = self._plan.pool * SHARE
         while len(self._kept) > MAX_KEPT or (len(self._kept) > 1 and self.nbytes > most):
             self.evict()
 
     def forget(self, chat: str) -> None:
-        self._kept.clear()
+        """Drop the caches of this chat, or all for "", unsaved. The client deletes the files."""
+        self._kept = {
+            cache: kept for cache, kept in self._kept.items() if chat and chat not in kept.chats
+        }
 
     def evict(self) -> bool:
         """Move the oldest cache from memory to disk. False if there is none."""
         if not self._kept:
             return False
-        for _ in self._kept.pop(next(iter(self._kept))):
+        for _ in self._kept.pop(next(iter(self._kept))).steps:
             pass
         return True
 
     def save_some(self) -> bool:
         """Write one file, the latest cache's first. False if all are saved."""
-        return any(True for steps in reversed(self._kept.values()) for _ in steps)
+        return any(True for kept in reversed(self._kept.values()) for _ in kept.steps)
 
     def take(self, tokens: list[int]) -> SequenceCache | None:
         """The cache that `tokens` continue, if there is one that would lose little by it."""
         cache, length = _best(self._kept, tokens)
         if cache is None:
             return None
-        steps = self._kept.pop(cache)
+        kept = self._kept.pop(cache)
         if 2 * length < len(cache.tokens):
-            self._kept[cache] = steps  # for `fill`, so it must be the last to be evicted
+            self._kept[cache] = kept  # for `fill`, so it must be the last to be evicted
             return None
         cache.rewind(length)
         return cache

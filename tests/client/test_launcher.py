@@ -65,6 +65,34 @@ def test_start_switch_stop_and_start_again(home, tiny_model, taken_port):
     assert "Cannot listen" in client(home, "logs").stdout
 
 
+def test_flags_come_back_and_what_has_no_effect_is_told(home, tiny_model, monkeypatch):
+    client(home, "start", "--model", tiny_model("granite_bf16"), "--context=512")
+    with monkeypatch.context() as shell:
+        shell.setenv("PYRITE_API_KEY", "a-secret-key")
+        assert "started without PYRITE_API_KEY" in client(home, "start").stderr
+    home.settings.write_text('allowed_origins = ["*"]')
+    assert refused(client(home, "switch"), "wildcard")
+    assert status(home)["context"] == 512
+    assert client(home, "stop").stderr == "Stopped.\n"
+    assert refused(client(home, "start"), "wildcard")
+
+    home.settings.unlink()
+    assert refused(client(home, "start", "--memory=1MB"), "took --context 512 from the last")
+    assert client(home, "start").returncode == 0
+    assert status(home)["context"] == 512
+
+
+def test_a_service_with_a_fault_is_never_called_ready(home, tiny_model, tmp_path):
+    model = shutil.copytree(tiny_model("granite_bf16"), tmp_path / "model")
+    Client(home).start(model=model, port=0)
+    os.utime(model / "model.safetensors", (1, 1))
+    assert refused(client(home, "start"), "truncated or replaced")
+    for done in (client(home, "status"), client(home, "status", "--json")):
+        assert done.returncode == 3 and "failing" in done.stdout
+    assert Client(home).status().state == "failing"
+    assert Client(home).switch().state == "ready"
+
+
 def test_a_switch_that_cannot_go_back_gives_both_causes(home, tiny_model, tmp_path, taken_port):
     old = shutil.copytree(tiny_model("granite_bf16"), tmp_path / "old")
     Client(home).start(model=old, port=0)
@@ -126,6 +154,7 @@ def test_a_start_for_a_prompt_that_is_too_long_leaves_nothing(home, tiny_model):
     options = "--model", tiny_model("granite_bf16"), "--context=64"
     assert refused(client(home, "chat", *options, "word " * 100), "too long")
     assert not processes_of(home)
+    assert not home.last_start.exists()
 
 
 def test_a_switch_from_another_shell_keeps_the_api_key(home, tiny_model, monkeypatch):

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from pyrite.shared import notices
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.home import Home
 from pyrite.shared.settings import KEYS, Settings, check_flags, load_settings, remember
@@ -19,9 +20,9 @@ def home(tmp_path, monkeypatch):
 def test_each_source_overrides_the_one_before(home, monkeypatch):
     assert load_settings(home) == Settings()
     remember(home, {"model": "a/b", "memory": 1, "workers": 3})
-    assert load_settings(home) == Settings(model="a/b", memory=1)
+    assert load_settings(home) == Settings(model="a/b", memory=1, workers=3)
     home.settings.write_text('memory = "2GB"')
-    assert load_settings(home) == Settings(model="a/b", memory=2 * 10**9)
+    assert load_settings(home) == Settings(model="a/b", memory=2 * 10**9, workers=3)
     monkeypatch.setenv("PYRITE_MEMORY", "3MiB")
     assert load_settings(home, memory=None).memory == 3 << 20
     assert load_settings(home, memory="4kB").memory == 4000
@@ -32,6 +33,56 @@ def test_a_remembered_budget_stays_with_its_model(home):
     assert load_settings(home, model="a/b").memory == 1
     home.settings.write_text('model = "c/d"')
     assert load_settings(home) == Settings(model="c/d")
+
+
+def test_every_flag_outlasts_later_starts(home, monkeypatch):
+    monkeypatch.setenv("PYRITE_API_KEY", "a-secret-key")
+    flags = dict(model="a/b", memory=1, context=64, workers=2, backend="cpu", port=0, host="::")
+    remember(home, flags)
+    remember(home, {"model": "a/b", "context": None})
+    assert load_settings(home) == Settings(**flags, api_key="a-secret-key")
+    assert notices.at_start(home, {}) == []
+    assert b"a-secret-key" not in home.last_start.read_bytes()
+
+    monkeypatch.delenv("PYRITE_API_KEY")
+    assert load_settings(home, model="c/d") == Settings("c/d", workers=2, backend="cpu", port=0)
+    [notice] = notices.at_start(home, {"model": "c/d"})
+    assert "--memory 1B --context 64 --host :: PYRITE_API_KEY" in notice
+
+
+def test_a_misspelt_variable_is_pointed_out(home, monkeypatch):
+    monkeypatch.setenv("PYRITE_CONTEX", "64")
+    monkeypatch.setenv("PYRITE_KERNELS", "generic")
+    [notice] = notices.at_start(home, {})
+    assert "Did you mean PYRITE_CONTEXT" in notice
+
+
+@pytest.mark.parametrize(
+    ("key", "entry"),
+    [
+        *(("allowed_origins", each) for each in ("*", "https://*.a.test", "http://localhost:*")),
+        *(("allowed_origins", each) for each in ("a.test", "https://a.test/app", "file://")),
+        *(("allowed_origins", each) for each in ("https://a.test:443", "https://é.test")),
+        *(("allowed_hosts", each) for each in ("*", "*.a.test", ".a.test", "10.0.0.0/8")),
+        *(("allowed_hosts", each) for each in ("http://a.test", "a.test:*", "a?.test")),
+    ],
+)
+def test_an_entry_that_can_match_nothing_is_refused(home, monkeypatch, key, entry):
+    home.settings.write_text(f'{key} = ["{entry}"]', "utf-8")
+    with pytest.raises(PyriteError, match=f"{key}' in .*settings.toml.* Remove it, or write"):
+        load_settings(home)
+    home.settings.unlink()
+    monkeypatch.setenv(f"PYRITE_{key.upper()}", entry)
+    with pytest.raises(PyriteError, match="Remove it, or write"):
+        load_settings(home)
+
+
+def test_entries_that_can_match_are_kept():
+    flags = {
+        "allowed_hosts": ("Box.test:80", "my_box", "10.0.0.2", "fe80::1", "[::1]:8080"),
+        "allowed_origins": ("https://A.test/", "http://[::1]:3000", "vscode-webview://a1", "null"),
+    }
+    assert check_flags(flags) == flags
 
 
 def test_a_damaged_record_of_the_last_start_is_ignored(home):
@@ -66,6 +117,8 @@ def test_a_file_saved_on_windows(home):
         (b"memory = -1", "must be a size"),
         (b"workers = 0", "from 1 to 16"),
         (b"workers = true", "from 1 to 16"),
+        (b'api_key = ""', "remove the setting"),
+        (b'api_key = "key "', "space at an end"),
         (b"model = 3", "must be text"),
         (b"version = 2", "Upgrade"),
         ("workers = 2".encode("utf-16"), "UTF-8"),

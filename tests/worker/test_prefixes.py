@@ -1,8 +1,10 @@
 import random
+import shutil
 
 import numpy as np
 import pytest
 
+from pyrite.shared.kv_folder import KVFolder
 from pyrite.worker.prefix_files import PrefixFiles
 from pyrite.worker.prefixes import Prefixes
 from support.running import embedded
@@ -70,6 +72,52 @@ def test_a_copied_prefix_leaves_its_source_whole(runtime, tmp_path):
     prefixes.keep(filled(runtime, longer))
     assert resume(runtime, prefixes, [*TOKENS[:MARK], 7, 8]) == MARK
     assert resume(runtime, prefixes, [*longer, 7]) == len(longer)
+
+
+def test_a_private_request_adds_nothing_to_the_files_of_a_saved_one(runtime, tmp_path):
+    def flushed(name, *requests):
+        (folder := tmp_path / name).mkdir()
+        prefixes = store(runtime, folder)
+        for tokens, save in requests:
+            cache = prefixes.take(tokens) or runtime.new_cache()
+            prefixes.fill(cache, tokens[:-1], [])
+            runtime.forward(tokens[len(cache.tokens) :], cache)
+            cache.commit([], mark=True)
+            prefixes.keep(cache, save)
+        while prefixes.evict():
+            pass
+        return {path.name for path in folder.glob("*.kv")}
+
+    public, private = ([*TOKENS[:400], 7], True), ([*TOKENS[:400], *[8] * 200], False)
+    alone = flushed("alone", public)
+    assert flushed("private", private) == set()
+    assert flushed("before", private, public) == alone
+    assert flushed("after", public, private) <= alone
+
+
+def test_a_forgotten_chat_is_not_written_and_others_are(runtime, tmp_path):
+    prefixes = store(runtime, tmp_path)
+    prefixes.keep(filled(runtime, TOKENS[::-1]), chat="kept")
+    prefixes.keep(filled(runtime), chat="gone")
+    prefixes.save_some()
+    prefixes.forget("gone")
+    KVFolder(tmp_path).purge(["gone"])
+    while prefixes.save_some():
+        pass
+    assert resume(runtime, prefixes, [*TOKENS, 7]) == 0
+    assert resume(runtime, store(runtime, tmp_path), [*TOKENS[::-1], 7]) == 600
+
+
+@pytest.mark.parametrize("known", [True, False])
+def test_a_file_that_another_request_took_over_still_goes_with_its_chat(runtime, tmp_path, known):
+    (folder := tmp_path / "prefixes").mkdir()
+    files = PrefixFiles(folder, "weights", 10**9, runtime.backend)
+    list(files.save(filled(runtime, TOKENS[:400]), "first"))
+    if not known:
+        shutil.rmtree(tmp_path / "prefixes-owners")
+    list(files.save(filled(runtime), "second"))
+    KVFolder(folder).purge(["first"])
+    assert [path.stem.split("-")[2] for path in folder.glob("*.kv")] == ["88"]
 
 
 def test_other_weights_share_nothing(runtime, tmp_path):
