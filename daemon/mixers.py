@@ -110,17 +110,13 @@ def _mamba2(shapes: Shapes, index: Index) -> Mixer:
 def _gated_delta(shapes: Shapes, index: Index) -> Mixer:
     inner = _inner(shapes)
     state = inner * index.setting("linear_key_head_dim")
-    return Mixer(
-        state=state + _taps(shapes),
-        per_token=6 * shapes["conv1d"][0] + 4 * inner,
-        fixed=_steps(state),
-    )
+    return Mixer(state=state + _taps(shapes), per_token=6 * shapes["conv1d"][0] + 4 * inner)
 
 
 def _kimi_delta(shapes: Shapes, index: Index) -> Mixer:
     inner, heads = _inner(shapes), shapes["b_proj"][0]
     state = inner**2 // heads
-    return Mixer(state=state + _taps(shapes), per_token=20 * inner, fixed=_steps(state))
+    return Mixer(state=state + _taps(shapes), per_token=20 * inner)
 
 
 def _lightning(shapes: Shapes, index: Index) -> Mixer:
