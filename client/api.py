@@ -10,7 +10,6 @@ from typing import Any, Literal, TypedDict, Unpack
 import msgspec
 
 from pyrite.client import connection, launcher
-from pyrite.client.report import with_true_state
 from pyrite.shared import service
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.events import Delta, Done, FinishReason, TokenLogprobs, Tokens
@@ -97,7 +96,7 @@ class Client:
         return service.stop(self.home)
 
     def status(self, heat: bool = False) -> Status:
-        return with_true_state(connection.get_status(self.home, heat))
+        return connection.get_status(self.home, heat)
 
     def chat(self, conversation: Conversation, **options: Unpack[Options]) -> Reply:
         return self._reply(conversation, options)

@@ -197,14 +197,14 @@ def status(as_json: bool) -> None:
     import msgspec
 
     from pyrite.client.connection import get_status
-    from pyrite.client.report import describe, with_true_state
+    from pyrite.client.report import describe
     from pyrite.shared.home import Home
     from pyrite.shared.spinner import Spinner
 
     home = Home.default()
     try:
         with Spinner("Waiting for the service"):
-            now = with_true_state(get_status(home))
+            now = get_status(home)
     except PyriteError:
         from pyrite.client.launcher import check_reachable
 

@@ -20,7 +20,7 @@ from pyrite.shared.home import Home
 from pyrite.shared.lock import daemon_pid, open_lock
 from pyrite.shared.settings import VARIABLES, Flags, load_settings, recall, typed
 from pyrite.shared.spinner import Spinner
-from pyrite.shared.status import Status
+from pyrite.shared.status import STARTED, Status
 
 _FAULT_SECONDS = 5.0  # in which the daemon may mend a fault by itself
 
@@ -35,7 +35,7 @@ def reach(home: Home, flags: Flags) -> Status:
     flags = service.canonical_flags(flags)
     with Spinner("Waiting for the service"):
         status = _status(home)
-    if status is None or status.state != "ready":
+    if status is None or status.state not in STARTED:
         with _turn(home):
             if (status := _settled(home)) is None:
                 return _launch(home, _installed_flags(home) | flags)
@@ -196,7 +196,7 @@ def _socket(home: Home) -> str:
 
 def _is_ready(home: Home) -> bool:
     with suppress(PyriteError):  # a new daemon may be too busy to answer
-        return (status := _status(home)) is not None and status.state == "ready"
+        return (status := _status(home)) is not None and status.state in STARTED
     return False
 
 
@@ -207,7 +207,7 @@ def _settled(home: Home) -> Status | None:
         while daemon_pid(home) is not None:
             check_reachable(home)
             if status := _status(home):
-                if status.state == "ready":
+                if status.state in STARTED:
                     return status
                 if status.fault:
                     raise PyriteError(status.fault, "unavailable")

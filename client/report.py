@@ -1,17 +1,9 @@
 """The service's status, and an answer's figures, in words."""
 
-import msgspec
-
 from pyrite.shared.events import Done, Progress
 from pyrite.shared.printable import unbroken
 from pyrite.shared.sizes import format_size
 from pyrite.shared.status import Budget, Status
-
-
-def with_true_state(status: Status) -> Status:
-    """The daemon is "ready" once it has a worker, even while a fault fails the requests."""
-    failing = status.fault and status.state == "ready"
-    return msgspec.structs.replace(status, state="failing") if failing else status
 
 
 def headline(status: Status) -> str:

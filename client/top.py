@@ -19,7 +19,7 @@ from rich.table import Table
 from rich.text import Text
 
 from pyrite.client.connection import get_status
-from pyrite.client.report import duration, shares, with_true_state
+from pyrite.client.report import duration, shares
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.home import Home
 from pyrite.shared.printable import unbroken
@@ -74,7 +74,6 @@ def save_picture(home: Home, path: Path) -> None:
 
 
 def frame(then: Status, now: Status, console: Console) -> RenderableType:
-    now = with_true_state(now)
     width, height = console.size
     plain = console.no_color or not console.color_system
     title = Text.assemble(

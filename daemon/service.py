@@ -6,7 +6,7 @@ import signal
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import zmq
 
@@ -25,7 +25,7 @@ from pyrite.shared.home import Home
 from pyrite.shared.index import Index
 from pyrite.shared.settings import Settings
 from pyrite.shared.sizes import format_size
-from pyrite.shared.status import Budget, Status
+from pyrite.shared.status import Budget, State, Status
 
 log = logging.getLogger(__name__)
 
@@ -149,12 +149,12 @@ class Service:
 
     def _status(self, heat: bool) -> Status:
         plan, lender, workers = self._plan, self._lender, self._workers
-        state: Literal["starting", "ready", "stopping"]
-        state = "stopping" if self._deadline else "ready" if workers.ready else "starting"
+        fault = lender.fault or self._gateway.fault
+        state: State = ("failing" if fault else "ready") if workers.ready else "starting"
         pids = {name: worker.child.pid for name, worker in workers.alive.items()}
         leased = sum(lender.leases.values())
         return Status(
-            state=state,
+            state="stopping" if self._deadline else state,
             daemon_pid=os.getpid(),
             gateway_pid=self._gateway.child.pid if self._gateway.child else None,
             url=self._gateway.url,
@@ -170,7 +170,7 @@ class Service:
             pool=lender.status(),
             workers=workers.status(),
             requests=[j.status(pids.get(j.worker or b"")) for j in self._dispatcher.jobs.values()],
-            fault=lender.fault or self._gateway.fault,
+            fault=fault,
             heat=self._heat() if heat else [],
         )
 

@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from pyrite.shared.printable import printable
+
 Code = Literal[
     "invalid",  # the request, a setting or the model is wrong, and the user can fix it
     "context_length",  # the prompt does not fit the context
@@ -16,5 +18,5 @@ class PyriteError(Exception):
     """A failure whose message is one line that names the cause and the fix."""
 
     def __init__(self, message: str, code: Code = "invalid") -> None:
-        super().__init__(message)
+        super().__init__(printable(message))  # it may quote a template or a file name
         self.code: Code = code

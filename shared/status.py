@@ -6,6 +6,10 @@ from msgspec import Struct
 
 from pyrite.shared.wire import Message
 
+# "starting" also covers the time in which every worker is being replaced.
+State = Literal["starting", "ready", "failing", "stopping"]
+STARTED = ("ready", "failing")
+
 
 class PoolStatus(Struct):
     """Counts run from the daemon's start, so read rates as differences."""
@@ -53,8 +57,7 @@ class RequestStatus(Struct):
 
 
 class Status(Message, omit_defaults=False):
-    # "starting" also covers the time in which every worker is being replaced.
-    state: Literal["starting", "ready", "stopping"]
+    state: State
     daemon_pid: int
     gateway_pid: int | None
     url: str

@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from pyrite.shared.command import ModelName, Size
+from pyrite.shared.command import ModelName, Size, echo
 from pyrite.shared.errors import PyriteError
 
 _TOKENS = 1 << 20
@@ -57,7 +57,7 @@ def bench(as_json: bool, **options: Any) -> None:
 
     _clean_up_on_signals()
     figures = measure(Benchmark(**options))
-    click.echo(json.dumps(figures) if as_json else describe(figures))
+    echo(json.dumps(figures) if as_json else describe(figures))
 
 
 @_command()
@@ -107,7 +107,7 @@ def compare(
     _clean_up_on_signals()
     cases, work = select(patterns, CASES).values(), work.resolve()
     trials = trials_of([row for rows in cases for row in rows])
-    report = partial(click.echo, err=True)
+    report = partial(echo, err=True)
     llama = Llama(peer_python, work)
     if any(trial.is_peer for trial in trials):
         report(f"The peer is llama-cpp-python {llama.version}")
@@ -125,9 +125,9 @@ def compare(
         return
     patience = math.inf if once_over is None else once_over
     comparison = Comparison(workloads, log, runs, patience, text)
-    click.echo(HEADER)
+    echo(HEADER)
     for rows in cases:
-        click.echo("\n".join(comparison.run(rows)))
+        echo("\n".join(comparison.run(rows)))
     if comparison.errors:
         raise PyriteError(f"{len(comparison.errors)} of the runs failed. See {log}.")
 
@@ -151,7 +151,7 @@ def timings(model: str, patterns: tuple[str, ...], memory: int | None) -> None:
     cases = select(patterns, CASES)
     with open_rig(model, memory) as rig:
         for line in lines(rig, cases):
-            click.echo(line)
+            echo(line)
 
 
 @_command()
@@ -178,7 +178,7 @@ def quality(
 
     llama = Llama(peer_python, Path())
     for line in table(model, others, text, passages, memory, llama):
-        click.echo(line)
+        echo(line)
 
 
 @_command()
@@ -199,6 +199,6 @@ def soak(model: str, memory: int, minutes: float, clients: int, kill_every: floa
         raise PyriteError("No worker would be killed. Use more --minutes or a lower --kill-every.")
     _clean_up_on_signals()
     figures = soak(model, memory, minutes, clients, kill_every)
-    click.echo(json.dumps(figures, indent=2))
+    echo(json.dumps(figures, indent=2))
     if broken := [key for key in ("wrong", "hung", "failed", "leaked_pins") if figures[key]]:
         raise PyriteError(f"The soak failed: {', '.join(broken)}.")

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from pyrite.shared.command import ModelName, Size
+from pyrite.shared.command import ModelName, Size, echo
 from pyrite.shared.sizes import format_size
 
 if TYPE_CHECKING:
@@ -56,7 +56,7 @@ def doctor(model: str | None, memory: int | None, backend: str) -> None:
         "Measured in": str(place),
         "Direct I/O": "works" if disk.direct else "does not work, so that speed may be the cache's",
     }
-    click.echo("\n".join(f"{key:<12}{value}" for key, value in lines.items()))
+    echo("\n".join(f"{key:<12}{value}" for key, value in lines.items()))
     if config is None:
         return
     with Spinner("Planning each form of the model"):
@@ -65,7 +65,7 @@ def doctor(model: str | None, memory: int | None, backend: str) -> None:
         budget = total_memory() // 3 if memory is None else memory
         machine = Machine(name, zero_copy, disk.bytes_s, memory_bytes_s)
         forecasts = forecast(config, folder, machine, budget)
-    click.echo(f"\n{model} ({config['model_type']})\n{_table(forecasts, budget)}")
+    echo(f"\n{model} ({config['model_type']})\n{_table(forecasts, budget)}")
 
 
 def _table(forecasts: list["Forecast"], budget: int) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from pyrite.shared.command import ModelName
+from pyrite.shared.command import ModelName, echo
 from pyrite.shared.sizes import format_size
 
 
@@ -49,7 +49,7 @@ def pack(model: str, out: Path, bits: int | None, lossless: bool) -> None:
 
         def report(done: int, total: int) -> None:
             if not console.is_terminal and 10 * done // total > 10 * task.completed // total:
-                click.echo(f"Packing: {100 * done // total}%", err=True)
+                echo(f"Packing: {100 * done // total}%", err=True)
             bar.update(task.id, completed=done, total=total)
 
         try:
@@ -58,9 +58,9 @@ def pack(model: str, out: Path, bits: int | None, lossless: bool) -> None:
             size = packer.pack(source, out, form, report)
         except KeyboardInterrupt:
             bar.stop()
-            click.echo(f"Interrupted. Repeat the command to go on, or delete {out}.", err=True)
+            echo(f"Interrupted. Repeat the command to go on, or delete {out}.", err=True)
             raise
-    click.echo(
+    echo(
         f"Packed {format_size(task.completed)} of weights into {format_size(size)} "
         f"({size / task.completed:.1%}). To use it:\n"
         f"  pyrite-client switch --model {shlex.quote(str(out))}",

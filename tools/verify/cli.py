@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from pyrite.shared.command import ModelName, Size
+from pyrite.shared.command import ModelName, Size, echo
 from pyrite.shared.errors import PyriteError
 
 
@@ -55,7 +55,7 @@ def verify(model: str, tokens: int, text: Path | None, backend: str, memory: int
         from pyrite.tools.verify.run import run
 
         sides, rows = run(folder, tokens, text, backend, memory, spinner)
-    click.echo(f"{model}: {tokens} tokens, {sides}\n")
-    click.echo(f"{report.table(rows)}\n\n{report.verdict(rows)}")
+    echo(f"{model}: {tokens} tokens, {sides}\n")
+    echo(f"{report.table(rows)}\n\n{report.verdict(rows)}")
     if not all(row.passed for row in rows):
         raise SystemExit(1)
