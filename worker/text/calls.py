@@ -13,6 +13,7 @@ from pyrite.worker.text.schema import Schema, json_or_text, takes
 FIELD = re.compile(r"(\$[a-z_]+)")
 IN_STRING = re.compile(r'[^"\\]*')
 OUTSIDE_STRINGS = re.compile(r'[^"{}<]*')
+EMPTY_ELEMENT = '" />'  # ends a call that has no arguments, where the name is an attribute
 
 Part = ToolCall | str  # a call, or the text of one that cannot be made
 
@@ -111,7 +112,9 @@ class BlockReader:
                 yield from incoming.accept(call_end)
         else:
             name = yield from self._name()
-            if self._form.parameter and not (yield from incoming.comes("{")):
+            if (yield from incoming.accept(EMPTY_ELEMENT)):
+                arguments = {}
+            elif self._form.parameter and not (yield from incoming.comes("{")):
                 schema = self._tools.get(name) or self._tools.get(name.removeprefix("functions."))
                 arguments = yield from ParameterReader(incoming, self._form, schema or {}).read()
             else:
@@ -128,7 +131,7 @@ class BlockReader:
                 name = yield from self._incoming.word(NAME)
             elif part == "$id":
                 yield from self._incoming.word(NAME)
-            elif name and (yield from self._incoming.comes("{")):
+            elif name and (yield from self._incoming.comes("{", EMPTY_ELEMENT)):
                 break  # Mistral's models may leave out [ARGS]
             else:
                 yield from self._expect(part)

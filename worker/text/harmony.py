@@ -12,7 +12,7 @@ END = "<|end|>"
 TOKENS = (*OPENERS, "<|constrain|>", MESSAGE, END)
 MARKERS = " ".join(TOKENS)
 AUTHOR = re.compile(r"<\|start\|>\s*([^\s<]*)")
-CHANNEL = re.compile(r"<\|channel\|>\s*(analysis|commentary|final|\w*)")
+CHANNEL = re.compile(r"<\|channel\|>\s*(analysis|commentary|final|\w*)", re.IGNORECASE)
 RECIPIENT = re.compile(r"\bto=(?!(?:assistant|user|all)(?![\w.-]))([^\s<{]+)")
 HEADER_FIELD = re.compile(
     rf"{AUTHOR.pattern}|{CHANNEL.pattern}(?:\s+json\b)?|<\|constrain\|>\s*\w*|\bto=[^\s<{{]*"
@@ -70,7 +70,7 @@ class HarmonyParser:
             self._channel = ""
             self._add(header if header.strip() else "")
             return
-        self._channel = ["", *CHANNEL.findall(header)][-1]
+        self._channel = ["", *CHANNEL.findall(header)][-1].lower()
         self._recipient = ["", *RECIPIENT.findall(header)][-1]
         if self._called and any(author != "assistant" for author in AUTHOR.findall(header)):
             self.done = True  # the model is making up its call's result

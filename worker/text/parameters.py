@@ -14,6 +14,7 @@ from pyrite.worker.text.schema import Schema, read_value, takes
 NAME = re.compile(r'[^\s<>\[\]{"\\]*')
 KEY = re.compile(r'[^\n<>"]*')
 IS_STRING = ' string="$is_string"'
+KEY_END = "</arg_key>"
 
 
 class NotACall(Exception):
@@ -34,6 +35,7 @@ class ParameterReader:
         self._start, rest = form.parameter.split("$key")
         self._after_key, end = rest.split("$value")
         self._end = end.strip()
+        self._line_break = ""  # GLM may spell out the line breaks between its tags
         head, call_end = form.call.split("$arguments")
         head = form.opening + head if head.startswith("$name") else head
         self._call_start, self._after_name = head.split("$name")
@@ -43,6 +45,9 @@ class ParameterReader:
     def read(self) -> Reading[dict[str, Any]]:
         """Take the parameters, and the tag that ends the call unless the model left it out."""
         incoming = self._incoming
+        if KEY_END in self._after_key and (yield from incoming.exactly("\\n")):
+            self._line_break = "\\n"
+            self._after_key = self._after_key.replace(KEY_END, f"{KEY_END}\\n ")
         while found := (yield from self._key()):
             key, is_string = found
             self._arguments[key] = None
@@ -51,6 +56,7 @@ class ParameterReader:
             incoming.rewind((yield from self._value_end(own_lines)))
             text = incoming.between(start, incoming.at)
             closed = yield from incoming.exactly(self._end)
+            yield from incoming.exactly(self._line_break)
             if self._after_key.endswith("\n") or not closed:
                 text = text.removesuffix("\n")
             self._arguments[key] = read_value(text, key, self._schema, is_string)
@@ -67,7 +73,8 @@ class ParameterReader:
             key = (yield from incoming.word(KEY)).strip()
             for is_string in (None, True, False):
                 said = "" if is_string is None else f' string="{str(is_string).lower()}"'
-                if (yield from incoming.accept(self._after_key.replace(IS_STRING, said))):
+                rest = self._after_key.replace(IS_STRING, said)
+                if (yield from incoming.accept(rest, rest.removeprefix(KEY_END))):
                     return key, is_string
         incoming.at = start
         return None
@@ -91,9 +98,11 @@ class ParameterReader:
                     doubt = here
             elif tag == self._end:
                 incoming.at += len(tag)
+                yield from incoming.exactly(self._line_break)
+                opens = yield from incoming.comes(self._start)
                 found = yield from self._key()
-                if found and doubt is None and not self._is_awaited(found[0]):
-                    doubt = here
+                if opens and not (found and self._is_awaited(found[0])):
+                    doubt = doubt or here
                 elif found or (yield from self._call_is_over()):
                     return doubt or here
                 else:
@@ -117,8 +126,10 @@ class ParameterReader:
         incoming = self._incoming
         starts_line = incoming.between(incoming.at - 1, incoming.at) == "\n"
         found = yield from self._key()
-        if not (found and self._is_awaited(found[0])):
+        if not found or found[0] in self._arguments:
             return False
+        if not takes(self._schema, found[0]):
+            return starts_line or KEY_END in self._after_key
         return not own_lines or starts_line or (yield from incoming.exactly("\n"))
 
     def _call_begins(self) -> Reading[bool]:
@@ -130,7 +141,7 @@ class ParameterReader:
         return (yield from incoming.comes(*bodies))
 
     def _call_is_over(self) -> Reading[bool]:
-        if (yield from self._incoming.comes(*self._closers, *self._next_calls)):
+        if (yield from self._incoming.comes(*self._closers, *self._next_calls, "</think>")):
             return True
         # A model may also end its turn after the last argument that the tool needs.
         if not (yield from self._incoming.ends()) or self._incoming.cut_off:

@@ -85,10 +85,9 @@ def _follow(reference: Any, root: Schema) -> Any:
 
 def _objects(root: Schema) -> list[Schema]:
     """The schemas that name a tool's parameters. A union or a recursive model has them inside."""
-    if properties(root):
-        return [root]
     inner = {"anyOf": root["allOf"]} if "allOf" in root else root
-    return [each for each in islice(_branches(inner, root), MAX_BRANCHES) if properties(each)]
+    inside = (each for each in islice(_branches(inner, root), MAX_BRANCHES) if each is not root)
+    return [each for each in (root, *inside) if properties(each)]
 
 
 def takes(root: Schema, key: str) -> bool:

@@ -66,6 +66,7 @@ def test_the_type_of_a_value(schema, written, value):
         {"$ref": "#/$defs/node", "$defs": {"node": {"properties": {"v": STRING}}}},
         {"anyOf": [{"properties": {"w": INTEGER}}, {"properties": {"v": STRING}}]},
         {"allOf": [{"properties": {"w": INTEGER}}, {"properties": {"v": STRING}}]},
+        {"properties": {"w": INTEGER}, "allOf": [{"properties": {"v": STRING}}]},
         {"additionalProperties": STRING},
     ],
 )

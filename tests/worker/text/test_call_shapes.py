@@ -3,7 +3,7 @@
 import pytest
 
 from pyrite.worker.text import formats
-from support.answers import parse
+from support.answers import THINK, parse
 
 PARIS = ("weather", {"city": "Paris", "days": 2})
 CLOCK = ("weather_clock", {})
@@ -53,6 +53,9 @@ def write(form, *calls):
         ("MISTRAL", f"[TOOL_CALLS]weather{ARGUMENTS}[TOOL_CALLS]weather_clock{{}}"),
         ("MISTRAL", f"[TOOL_CALLS] [{OBJECT}, {OTHER_OBJECT}]"),
         ("DSML", write("DSML", PARIS, CLOCK).replace("\n", "\n\n    ")),
+        ("GLM_4_5", write("GLM_4_5", PARIS).replace("\n", "\\n") + write("GLM_4_5", CLOCK)),
+        ("GLM_4_5", write("GLM_4_5", PARIS, CLOCK).replace("days</arg_key>", "days")),
+        ("DSML", INVOKE.format(ARGUMENTS) + '<｜DSML｜invoke name="weather_clock"/>'),
         ("DSML", INVOKE.format(ARGUMENTS) + write("DSML", CLOCK)),
     ],
 )
@@ -90,6 +93,21 @@ def test_a_parameter_that_is_left_open(form, missing):
 
 
 @pytest.mark.parametrize("form", TAGGED)
+def test_a_parameter_that_the_tool_lacks_is_not_folded_into_an_open_one(form):
+    end = getattr(formats, form).parameter.split("$value")[1].strip()
+    call = ("weather", {"city": "Paris", "country": "France", "days": 2, "zone": "CET"})
+    text = write(form, call).replace(f"\n{end}", end)
+    for count in (1, 4):
+        assert parse(text.replace(end, "", count), form) == ("", "", [call])
+
+
+@pytest.mark.parametrize("form", ["QWEN_XML", "GLM_4_7"])
+def test_the_end_of_the_reasoning_ends_a_call(form):
+    text = write(form, PARIS).replace("</function>", "").replace("</tool_call>", "")
+    assert parse(f"<think>{text}</think>Wait.", form, think=THINK) == ("Wait.", "", [PARIS])
+
+
+@pytest.mark.parametrize("form", TAGGED)
 def test_a_value_may_quote_a_whole_call(form):
     for quoted in (write(form, PARIS, CLOCK), write(form, ("unknown", {"a": 1}))):
         for city in (quoted, f'doc = """\n{quoted}\n"""\n'):
@@ -108,7 +126,8 @@ def test_a_value_may_quote_a_whole_call(form):
         "Write <function=weather> and </function> around it.",
         "a\n</function>\n</tool_call>\nb",
         "a\n</parameter>\nb",
-        "a\n<parameter=unknown>\nb",
+        "Write <parameter=unknown>\nfirst.",
+        "a\n<parameter=x>\n1\n</parameter>\n<parameter=y>\n2\n</parameter>\nb",
         "a\n<parameter=days>\n7\n</parameter>\nb",
         "a\n</parameter>\n<parameter=unknown>\n7\n</parameter>\nb",
         "a\n<parameter=city>\nb\n</parameter>\nc",
@@ -152,6 +171,8 @@ def test_a_call_that_is_cut_off_is_never_made_in_part(form):
         ("QWEN_XML", "<function=weather>\n<parameter=city>\nPar"),
         ("GLM_4_7", "<tool_call>weather<arg_key>city</arg_key></tool_call>"),
         ("GLM_4_7", "<tool_call></tool_call>"),
+        ("GLM_4_7", write("GLM_4_7", PARIS).replace("<arg_value>2", "2")),
+        ("QWEN_XML", FUNCTION.replace("=days>", "=days").strip()),
         ("HERMES", f"<tool_call>{OBJECT[:-1]}</tool_call>"),
         ("HERMES", '<tool_call>{"name": "weather", "arguments": {}}, "days": 2}}</tool_call>'),
         ("HERMES", "<tool_call>[1, null]</tool_call>"),

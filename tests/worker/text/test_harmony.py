@@ -30,6 +30,7 @@ ARGUMENTS = '{\n"city": "Paris"}'
         ("<|channel|> final <|constrain|>json<|message|>{}", "{}", ""),
         (f"{ANALYSIS}Hm.{NEXT}<|channel|>final Yes.", "Yes.", "Hm."),
         (f"{ANALYSIS}Hm.{NEXT}<|channel|>fin", "", "Hm."),
+        (f"<|channel|>Analysis<|message|>Hm.{NEXT}{FINAL}Yes.", "Yes.", "Hm."),
         (f"Well.{FINAL}Yes.", "Well.\n\nYes.", ""),
         ("Write to=functions.weather first.<|end|>", "Write to=functions.weather first.", ""),
         (f"{FINAL}to=functions.weather {{}}", "to=functions.weather {}", ""),
