@@ -15,6 +15,7 @@ from pyrite.worker.text.schema import Schema
 
 RESULT_TAG = "<tool_response>"  # after a call, the model is making up its result
 LINE_BREAKS = re.compile(r"\n*")
+FENCE = re.compile(r"```\w*\n\Z")
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,7 @@ class Parser:
         self._gap = ""  # the whitespace between that text and a call
         self._called = False
         self._drafts: dict[tuple[str, str], ToolCall] = {}  # the calls in the reasoning
+        self._apart: dict[tuple[str, str], ToolCall] = {}  # those on lines of their own
         self._parts: list[Delta] = []
         self._reading = self._answer()
 
@@ -81,17 +83,19 @@ class Parser:
             yield from incoming.exactly(shape.lead)
         self._sent = incoming.at
         yield from self._text_and_calls() if shape.tools else self._pass_on([], "")
-        if not (self._answered or self._called or incoming.cut_off):
-            self._call(list(self._drafts.values()))
+        if not (self._called or incoming.cut_off):
+            self._call(list((self._apart if self._answered else self._drafts).values()))
 
     def _reasoning(self, closing: str) -> Reading[None]:
         """Models call tools before they close their reasoning, but also draft calls in it.
 
-        Those calls are made if the reasoning ends with one, or if no answer follows it.
+        Those calls are made if the reasoning ends with one, or if no answer follows it. After an
+        answer that makes no call, those are made that are not in a sentence or a code fence.
         """
         incoming = self._incoming
         yield from incoming.span(LINE_BREAKS)
-        self._sent = incoming.at
+        self._sent = first = incoming.at
+        apart = False
         after_call = False  # only whitespace has followed the latest call, which is not sent yet
         while True:
             sent = self._sent
@@ -102,13 +106,18 @@ class Parser:
             closes = marker == closing and (end in self._think_ends or not self._shape.think_tokens)
             if closes or not marker or (marker == RESULT_TAG and after_call):
                 break
-            parts = []
+            parts, start = [], incoming.at
             if marker in self._triggers:
                 parts = yield from self._blocks.read(marker, only_one=False)
             else:
                 incoming.at = end
             calls = [part for part in parts if isinstance(part, ToolCall)]
-            self._drafts |= {(call.name, call.arguments): call for call in calls}
+            drafts = {(call.name, call.arguments): call for call in calls}
+            self._drafts |= drafts
+            if not after_call:
+                before = incoming.between(max(first, start - 16), start)
+                apart = before[-1:] in ("", "\n") and not FENCE.search(before)
+            self._apart |= drafts if apart else {}
             after_call = bool(calls)
             if not calls or len(calls) < len(parts):
                 self._send(incoming.at, reasoning=True)

@@ -133,6 +133,12 @@ class TestCallsInReasoning:
         assert self.parse(f"<think>{draft}</think>$", form) == ("", draft, CALLS)
         assert self.parse(f"<think>{draft}", form, cut_off=True) == ("", draft, [])
 
+    def test_calls_on_their_own_lines_are_made_unless_the_answer_makes_others(self, form):
+        thought = "<think>Hm.\n$\nNow I wait.</think>"
+        assert self.parse(f"{thought}One moment.", form)[::2] == ("One moment.", CALLS)
+        assert self.parse(thought + getattr(formats, form).write(CALLS[1:]), form)[2] == CALLS[1:]
+        assert self.parse("<think>Like so:\n```xml\n$\n```</think>Hello.", form)[2] == []
+
     @pytest.mark.parametrize("end", ["", "</think>\n"])
     def test_with_no_answer_the_calls_were_meant(self, form, end):
         assert self.parse(f"<think>Hm. $\nNow I wait.{end}", form)[::2] == ("", CALLS)
