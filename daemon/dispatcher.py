@@ -122,7 +122,7 @@ class Dispatcher:
         for job in list(self._uploads):
             if job.id not in self.jobs:
                 self._uploads.remove(job)
-            elif sum(each.nbytes for each in self.jobs.values()) + 2 * job.size <= UPLOAD_BYTES:
+            elif self._has_room(job):
                 self._uploads.remove(job)
                 job.ticks_left = UPLOAD_TICKS
                 self._send(job.client, upload.Proceed())
@@ -165,6 +165,13 @@ class Dispatcher:
         job = Job(next(self._ids), client, marks, size)
         self.jobs[job.id] = job
         return job
+
+    def _has_room(self, job: Job) -> bool:
+        """Those that pass the oldest upload leave it its room, so that it cannot starve."""
+        oldest, jobs = self._uploads[0], self.jobs.values()
+        owed = 0 if oldest is job else 2 * oldest.size
+        owed += sum(each.nbytes for each in jobs if each.id > oldest.id)
+        return max(owed, sum(each.nbytes for each in jobs)) + 2 * job.size <= UPLOAD_BYTES
 
     def _take_upload(self, client: bytes, frame: zmq.Frame) -> None:
         for job in self.jobs.values():

@@ -3,6 +3,8 @@
 ZeroMQ takes in whatever every client sends at once, so only the senders can keep to a budget.
 """
 
+from contextlib import suppress
+
 import msgspec
 import xxhash
 
@@ -41,8 +43,9 @@ def prompt_marks(prompt: Prompt) -> list[int]:
         else [prompt]
     )
     digest, marks = xxhash.xxh3_64(), []
-    for part in map(_encode, parts):
-        for start in range(0, len(part), MARK_BYTES):
-            digest.update(part[start : start + MARK_BYTES])
-            marks.append(digest.intdigest())
+    with suppress(RecursionError):  # the worker refuses a schema that is so deep
+        for part in map(_encode, parts):
+            for start in range(0, len(part), MARK_BYTES):
+                digest.update(part[start : start + MARK_BYTES])
+                marks.append(digest.intdigest())
     return marks[:MAX_MARKS]

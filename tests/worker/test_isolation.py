@@ -4,6 +4,7 @@ import json
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import psutil
 import pytest
@@ -13,7 +14,7 @@ from pyrite.client.connection import stream
 from pyrite.shared import upload, wire
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.events import Delta, Done, Event, Failure, Progress
-from pyrite.shared.requests import Chat, Generate, Raw, Sampling, Tokenize, Turn
+from pyrite.shared.requests import Chat, Generate, Raw, Sampling, Tokenize, Tool, Turn
 from support import tiny
 from support.running import answer, greedy, service, tight, wait_for
 
@@ -141,6 +142,25 @@ def test_room_for_an_upload_is_bounded_and_passes_on(running):
         first.close()
         while wire.decode(second.recv(), upload.Waiting | upload.Proceed) != upload.Proceed():
             pass
+    assert is_unharmed(running)
+
+
+def test_a_schema_of_any_depth_can_be_routed_among_workers():
+    schema = {}
+    for _ in range(100_000):
+        schema = {"items": schema}
+    assert upload.prompt_marks(Chat([Turn("user", "hi")], [Tool("deep", parameters=schema)])) == []
+
+
+def test_smaller_uploads_leave_the_oldest_its_room(running):
+    with ExitStack() as stack:
+        answers = []
+        for nbytes in 1 << 20, upload.MAX_REQUEST_BYTES, 1 << 20, 1 << 16:
+            client = stack.enter_context(wire.open_socket(zmq.DEALER))
+            client.connect(running.home.address("clients"))
+            client.send(wire.encode(upload.Upload(nbytes, [])))
+            answers.append(type(wire.decode(client.recv(), upload.Waiting | upload.Proceed)))
+    assert answers == [upload.Proceed, upload.Waiting, upload.Waiting, upload.Proceed]
     assert is_unharmed(running)
 
 
