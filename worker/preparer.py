@@ -1,6 +1,7 @@
 """What runs in a sandbox: a request becomes tokens, and a grammar follows an answer."""
 
 import tracemalloc
+from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -86,7 +87,8 @@ class Preparer:
         self._has_grammars = False
 
     def load_grammars(self) -> None:
-        self._text.load_grammars()
+        with suppress(Exception):  # each constrained request then meets the error, and reports it
+            self._text.load_grammars()
         self._has_grammars = True
 
     def __call__(self, frame: bytes) -> bytes:

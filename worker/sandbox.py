@@ -14,7 +14,7 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, wait
 from typing import Any, NoReturn
 
 import psutil
@@ -48,6 +48,8 @@ def suspend() -> None:
 class ForkServer:
     def __init__(self, channel: socket.socket) -> None:
         self._channel = channel
+        # macOS may discard a socket that only a message holds, so each stays open until received.
+        self._sent: list[socket.socket] = []
 
     @classmethod
     def start(cls, answer: Answer, extend: Callable[[], None]) -> "ForkServer":
@@ -69,31 +71,47 @@ class ForkServer:
         return cls(ours)
 
     def fork(self, nbytes: int, seconds: float) -> "Sandbox":
-        return Sandbox(Connection(self._order(nbytes, seconds).detach()), nbytes, seconds)
+        return Sandbox(self, Connection(self._order(nbytes, seconds).detach()), nbytes, seconds)
 
     def branch(self) -> "ForkServer":
         """Another server, whose children share what `extend` loads. `close` frees all of that."""
-        return ForkServer(self._order(0, 0))
+        branch = ForkServer(self._order(0, 0))
+        while self._sent:
+            self.collect(FROZEN_SECONDS)
+        return branch
 
-    def close(self) -> None:
-        self._channel.close()
-
-    def _order(self, nbytes: int, seconds: float) -> socket.socket:
-        ours, theirs = socket.socketpair()
-        with theirs:
+    def collect(self, seconds: float = 0) -> None:
+        """Close this side's copy of each socket that the server says it has received."""
+        if self._sent and wait([self._channel], seconds):
             try:
-                socket.send_fds(self._channel, [_ORDER.pack(nbytes, seconds)], [theirs.fileno()])
+                receipts = self._channel.recv(len(self._sent))
             except OSError:
                 _give_up()
+            for _ in receipts or _give_up():
+                self._sent.pop(0).close()
+
+    def close(self) -> None:
+        for each in (self._channel, *self._sent):
+            each.close()
+        self._sent.clear()
+
+    def _order(self, nbytes: int, seconds: float) -> socket.socket:
+        self.collect()
+        ours, theirs = socket.socketpair()
+        self._sent.append(theirs)
+        try:
+            socket.send_fds(self._channel, [_ORDER.pack(nbytes, seconds)], [theirs.fileno()])
+        except OSError:
+            _give_up()
         return ours
 
 
 class Sandbox:
-    def __init__(self, pipe: Connection, nbytes: int, seconds: float) -> None:
-        self._pipe, self._nbytes, self._seconds = pipe, nbytes, seconds
+    def __init__(self, server: ForkServer, pipe: Connection, nbytes: int, seconds: float) -> None:
+        self._server, self._pipe, self._nbytes, self._seconds = server, pipe, nbytes, seconds
         self._process: psutil.Process | None = None
         self._shared = 0
-        self.asked = time.monotonic()
+        self.asked = self._seen_working = time.monotonic()
 
     def fileno(self) -> int:
         return self._pipe.fileno()
@@ -101,17 +119,17 @@ class Sandbox:
     @property
     def ready(self) -> bool:
         """Whether a suspended `call` has something to act on."""
+        if not (ready := self._pipe.poll()):
+            self._seen_working = time.monotonic()
+        late = not ready and self._seen_working - self.asked > FROZEN_SECONDS
         if self._process is None:
-            if not self._pipe.poll() and time.monotonic() - self.asked > FROZEN_SECONDS:
-                _give_up()
-            return self._pipe.poll()
+            self._server.collect()
+            return _give_up() if late else ready
         with suppress(psutil.Error):
             # macOS does not enforce the child's own limit, so its size is watched from here too.
-            grown = self._process.memory_info().rss - self._shared
-            late = time.monotonic() - self.asked > FROZEN_SECONDS and not self._pipe.poll()
-            if late or grown > self._nbytes:
+            if late or self._process.memory_info().rss - self._shared > self._nbytes:
                 self._process.kill()
-        return self._pipe.poll()
+        return ready
 
     def call(self, frame: bytes | memoryview) -> bytes:
         """Send a frame, and suspend until the answer comes."""
@@ -123,7 +141,8 @@ class Sandbox:
             self._pipe.send_bytes(frame)
             return self._receive()
         except (EOFError, OSError, psutil.Error):
-            raise Overrun(time.monotonic() - self.asked >= self._seconds) from None
+            # A long layer may have passed since it died, and that time is not the child's.
+            raise Overrun(self._seen_working - self.asked >= self._seconds / 2) from None
 
     def close(self) -> None:
         self._pipe.close()
@@ -148,6 +167,7 @@ def _fork_on_demand(channel: socket.socket, answer: Answer, extend: Callable[[],
         order, descriptors, _, _ = socket.recv_fds(channel, _ORDER.size, 1)
         if not order:
             return
+        channel.send(b".")
         memory = psutil.Process().memory_info()
         if os.fork() == 0:
             try:
@@ -159,6 +179,8 @@ def _fork_on_demand(channel: socket.socket, answer: Answer, extend: Callable[[],
                 trim_heap()
                 gc.freeze()
                 _fork_on_demand(socket.socket(fileno=descriptors[0]), answer, extend)
+            except ConnectionError:
+                pass  # the worker has no more use for this process
             except Exception:
                 sys.excepthook(*sys.exc_info())
             finally:
