@@ -40,7 +40,8 @@ class Admission:
         # A long queue takes milliseconds to go through, which is too much for every token.
         if self._queued and self._state() != self._considered:
             for sequence in sorted(self._queued, key=_arrival):
-                self._consider(sequence)
+                if sequence in self._queued:  # or else it was refused for an older one's sake
+                    self._consider(sequence)
             self._considered = self._state()
         self.make_room()
 
@@ -76,6 +77,17 @@ class Admission:
             self.remove(min(parked, key=self._work))
         return bool(parked)
 
+    def reclaim(self, nbytes: int, arrived: float) -> None:
+        """Make room for a request that has waited long to be read, if its elders leave as much."""
+        ledger = self._ledger
+        elders = [each for each in self._active if each.arrived <= arrived]
+        passes = sum(b.scratch for b in ledger.batches if not b.feeds.keys().isdisjoint(elders))
+        owed = time.monotonic() - arrived > PATIENCE_SECONDS
+        if owed and ledger.peak(elders) + passes + nbytes <= ledger.limit:
+            while ledger.room < nbytes and any(each not in elders for each in self._active):
+                if not self.drop_parked():
+                    self._preempt(max(self._active, key=_arrival))
+
     def expire(self) -> None:
         for sequence in self.parked:
             if time.monotonic() - sequence.abandoned > PARKED_SECONDS:
@@ -90,15 +102,16 @@ class Admission:
     def make_room(self) -> None:
         """Where growing caches no longer fit, the youngest wait to be prefilled again."""
         ledger = self._ledger
+        if ledger.room >= 0:
+            return
         while ledger.room < 0 and self.drop_parked():
             pass
         while ledger.room < 0 and len(self._active) > 1:
             self._preempt(max(self._active, key=_arrival))
+        while self._active and not ledger.intake_bytes and ledger.peak(self._active) > ledger.limit:
+            self._refuse_for(self._active[0])
         if ledger.room < 0 and self._active and not ledger.intake_bytes:
-            if ledger.peak(self._active) > ledger.limit:
-                self._refuse(self._active[0])
-            else:
-                self.interrupt(self._active[0])  # its next chunk will be shorter
+            self.interrupt(self._active[0])  # its next chunk will be shorter
 
     def _state(self) -> object:
         """Changes with whatever could let a request in, and also each second."""
@@ -114,7 +127,9 @@ class Admission:
             if time.monotonic() - sequence.arrived > PATIENCE_SECONDS:
                 staying = [each for each in staying if each.arrived < sequence.arrived]
             if not self._active and not ledger.intake_bytes:
-                return self._refuse(sequence)
+                if self._refuse_for(sequence) is sequence:
+                    return
+                continue
             if len(staying) == len(self._active) or not self._fits(sequence, staying):
                 return
             if not self.drop_parked():
@@ -136,6 +151,8 @@ class Admission:
             return False
         large = sum(ledger.alone(each) > ledger.headroom for each in others)
         crowds = large and ledger.alone(sequence) > ledger.headroom
+        # Many long answers of middling size would fill the memory just as large ones do.
+        crowds = crowds or (sequence in lasting and len(lasting) > 2)
         return ledger.peak([*others, sequence]) <= ledger.limit - (ledger.headroom if crowds else 0)
 
     def _preempt(self, sequence: Sequence) -> None:
@@ -147,12 +164,22 @@ class Admission:
         if cache and sequence.request.reuse:
             self._prefixes.keep(cache, sequence.request.save, sequence.request.chat)
 
-    def _refuse(self, sequence: Sequence) -> None:
-        """The plan has room for a whole context, but not always for a large schema beside it."""
-        needed = format_size(self._ledger.alone(sequence))
-        message = f"The request needs {needed} of memory. Simplify its schema, or raise --memory."
-        sequence.emit(failure(PyriteError(message)))
+    def _refuse_for(self, sequence: Sequence) -> Sequence:
+        """Refuse a sequence that cannot run even alone, or else the heaviest that waits beside it.
+
+        The plan has room for a whole context, but not always for large schemas as well.
+        """
+        if self._ledger.could_run(sequence):
+            others = [each for each in self._queued if each is not sequence]
+            sequence = max(others, key=attrgetter("idle_bytes"))
+            error = PyriteError("The requests that wait take too much memory. Try again.", "busy")
+        else:
+            needed = format_size(self._ledger.alone(sequence))
+            advice = "Simplify its schema, or raise --memory."
+            error = PyriteError(f"The request needs {needed} of memory. {advice}")
+        sequence.emit(failure(error))
         self.remove(sequence)
+        return sequence
 
     def _bequeath(self, parked: Sequence) -> None:
         """Hand a parked chunk, and its cache, to a request that begins with the same tokens."""

@@ -7,7 +7,6 @@ from functools import partial
 import zmq
 
 from pyrite.shared import events, jobs, wire
-from pyrite.shared.errors import PyriteError
 from pyrite.worker.failure import failure
 from pyrite.worker.guide import GrammarServer, Guide
 from pyrite.worker.intake import Arrival, Intake
@@ -38,7 +37,7 @@ class Engine:
         self._grammars, self._prefixes = GrammarServer(server), prefixes
         self._scheduler = Scheduler(runtime, prefixes, self._grammars)
         self._ledger, self._admission = self._scheduler.ledger, self._scheduler.admission
-        self._intake = Intake(server, self._ledger, runtime.plan, self._accept)
+        self._intake = Intake(server, self._ledger, self._admission, runtime.plan, self._accept)
         self._sequences: dict[int, Sequence] = {}
         self._outbox: list[tuple[int, events.Event]] = []
         self._endings: list[tuple[int, bytes]] = []
@@ -109,11 +108,11 @@ class Engine:
             case jobs.Finish():
                 self._finishing = True
 
-    def _accept(self, arrival: Arrival, outcome: Prepared | Counted | PyriteError) -> None:
+    def _accept(self, arrival: Arrival, outcome: Prepared | Counted | Exception) -> None:
         id = arrival.id
         if isinstance(outcome, Counted):
             return self._endings.append((id, outcome.tokens))
-        if isinstance(outcome, PyriteError):
+        if isinstance(outcome, Exception):
             return self._emit(id, failure(outcome))
         request, encoded = outcome.unpack(self._text)
         request.save &= not arrival.forgotten & {"", request.chat}

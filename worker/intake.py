@@ -14,6 +14,7 @@ from pyrite.shared.errors import Code, PyriteError
 from pyrite.shared.plan import Plan
 from pyrite.shared.sizes import MiB, format_size
 from pyrite.shared.upload import SMALL_BYTES
+from pyrite.worker.admission import Admission
 from pyrite.worker.ledger import Ledger
 from pyrite.worker.preparer import Counted, NeedsGrammars, Prepared, ask
 from pyrite.worker.sandbox import ForkServer, Overrun, Sandbox
@@ -21,6 +22,7 @@ from pyrite.worker.sandbox import ForkServer, Overrun, Sandbox
 QUICK_BYTES, QUICK_SECONDS = 16 * MiB, 0.25
 # Tokenizing is most of the cost of a long prompt.
 BYTES_PER_BYTE, BYTES_PER_TOKEN, SECONDS_PER_BYTE = 200, 800, 2e-6
+SPARED_BYTES = QUICK_BYTES + BYTES_PER_BYTE * SMALL_BYTES  # which reads any small request
 SLOW_BYTES, SLOW_SECONDS = 256 * MiB, 10
 LANES = {"small": 3, "large": 2, "slow": 1}
 # While the prepared requests that wait to run hold this much, large ones stay encoded.
@@ -45,10 +47,12 @@ class Intake:
         self,
         server: ForkServer,
         ledger: Ledger,
+        admission: Admission,
         plan: Plan,
-        deliver: Callable[[Arrival, Prepared | Counted | PyriteError], None],
+        deliver: Callable[[Arrival, Prepared | Counted | Exception], None],
     ) -> None:
         self._server, self._ledger, self._plan, self._deliver = server, ledger, plan, deliver
+        self._admission = admission
         self.arrivals: dict[int, Arrival] = {}
 
     @property
@@ -71,9 +75,17 @@ class Intake:
             if lane == "small":
                 waiting.sort(key=lambda each: len(each.frame))
             for arrival in waiting[: places - len(arrivals) + len(waiting)]:
+                if ledger.queued_bytes > QUEUE_BYTES * (2 if lane == "small" else 1):
+                    break
+                # The slow lane's verdict is final, so it takes what parked chunks hold.
+                least = SLOW_BYTES if lane == "slow" else QUICK_BYTES
+                while self._room(arrival) < least and self._admission.drop_parked():
+                    pass
                 nbytes, seconds = self._limits(arrival)
-                queue_limit = QUEUE_BYTES * (2 if lane == "small" else 1)
-                if nbytes > self._room(arrival) or ledger.queued_bytes > queue_limit:
+                if nbytes > self._room(arrival):
+                    grammars = self._plan.grammar_bytes * arrival.constrained
+                    self._admission.reclaim(nbytes + grammars, arrival.time)
+                if nbytes > self._room(arrival):
                     break
                 arrival.nbytes = nbytes
                 ledger.intake_bytes += nbytes
@@ -98,10 +110,11 @@ class Intake:
         nbytes = min(
             nbytes, self._plan.lease_limit - self._plan.grammar_bytes * arrival.constrained
         )
-        if arrival.lane != "slow":
-            return nbytes, QUICK_SECONDS + SECONDS_PER_BYTE * size
-        spare = self._room(arrival) - QUICK_BYTES  # so that small requests still get theirs
-        return max(min(SLOW_BYTES, spare), nbytes), SLOW_SECONDS
+        room = self._room(arrival)
+        if arrival.lane == "slow":
+            return max(min(SLOW_BYTES, room - SPARED_BYTES), nbytes), SLOW_SECONDS
+        # The estimate is generous, so trying with less is better than waiting for all of it.
+        return min(nbytes, max(room, QUICK_BYTES)), QUICK_SECONDS + SECONDS_PER_BYTE * size
 
     def _prepare(self, arrival: Arrival) -> None:
         assert arrival.sandbox
@@ -119,7 +132,10 @@ class Intake:
             arrival.constrained = True
         else:
             del self.arrivals[arrival.id]
-            self._deliver(arrival, outcome)
+            try:
+                self._deliver(arrival, outcome)
+            except Exception as error:
+                self._deliver(arrival, error)
 
     def _close(self, arrival: Arrival) -> None:
         if arrival.task:

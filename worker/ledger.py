@@ -66,6 +66,10 @@ class Ledger:
     def alone(self, sequence: Sequence) -> int:
         return sequence.peak_bytes + self._least_scratch([sequence])
 
+    def could_run(self, sequence: Sequence) -> bool:
+        """Whether it would fit if there were no other request."""
+        return self.alone(sequence) + self._grammar_bytes([sequence]) <= self.limit
+
     def peak(self, sequences: list[Sequence]) -> int:
         """What it takes to run these: each whole prompt's cache, and the least of chunks."""
         others = [each for each in (*self.queued, *self.active) if each not in sequences]
@@ -80,8 +84,8 @@ class Ledger:
         """
         feeds = feeds or {}
         caches = sum(
-            each.nbytes(each.done + (len(feeds[each].tokens) if each in feeds else 1))
-            for each in self.active
+            e.nbytes(e.done + (len(feeds[e].tokens) if e in feeds else min(e.pending, 1)))
+            for e in self.active
         )
         return self._beside_caches() + self.scratch(feeds) + caches
 

@@ -11,9 +11,12 @@ import pytest
 from pyrite.shared.events import Done, Failure, Progress
 from pyrite.shared.plan import LEAST_CHUNK, Footprint
 from pyrite.shared.requests import Generate, Raw
-from pyrite.worker import admission, engine, scheduler, sequence
+from pyrite.shared.sizes import MiB
+from pyrite.worker import admission, engine, guide, intake, scheduler, sequence
 from pyrite.worker.kv import SequenceCache
 from pyrite.worker.prefixes import Prefixes
+from pyrite.worker.preparer import Counted, Mask, NeedsGrammars
+from pyrite.worker.sandbox import Overrun, suspend
 from pyrite.worker.scheduler import Scheduler
 from pyrite.worker.sequence import Sequence
 from pyrite.worker.text.text import Encoded
@@ -29,17 +32,21 @@ LEAST = FOOTPRINT.kv(CONTEXT) + FOOTPRINT.scratch(LEAST_CHUNK, CONTEXT) + RESERV
 def clock(monkeypatch):
     """Each layer takes a second."""
     now = SimpleNamespace(monotonic=lambda: Worker.now, perf_counter=lambda: Worker.now)
-    for module in admission, engine, scheduler, sequence:
+    for module in admission, engine, intake, scheduler, sequence:
         monkeypatch.setattr(module, "time", now)
+    for module in guide, intake:
+        monkeypatch.setattr(module, "ask", Sandbox.ask)
 
 
 class Reply:
     token, count, stop, finish_reason = 0, 0, None, None
 
     def __init__(self, request, encoded, max_tokens, guide):
-        self.max_tokens = max_tokens
+        self.max_tokens, self.guide = max_tokens, guide
 
     def step(self, logits):
+        if self.guide:
+            self.guide.advance([0])
         self.count += 1
         self.finish_reason = "length" if self.count == self.max_tokens else None
 
@@ -53,6 +60,37 @@ TEXT = SimpleNamespace(reply=Reply)
 class NoFiles:
     def __getattr__(self, name):
         return lambda *arguments, **options: iter(())
+
+
+class Sandbox:
+    """Answers at its next turn, or never if the request is "loop"."""
+
+    def __init__(self, nbytes, seconds, needs, grammars):
+        self.nbytes, self.seconds, self.needs, self.grammars = nbytes, seconds, needs, grammars
+        self.ready, self.closed = True, False
+
+    def ask(self, frame):
+        self.ready = frame != b"loop" or self.seconds < 1
+        suspend()
+        if self.closed or self.nbytes < self.needs or frame == b"loop":
+            raise Overrun(frame == b"loop")
+        if frame == b"json" and not self.grammars:
+            return NeedsGrammars()
+        return Counted(b"") if isinstance(frame, memoryview) else Mask(b"1")
+
+    def close(self):
+        self.closed = True
+
+
+class Server:
+    branch = None
+
+    def __init__(self, needs=0, grammars=False):
+        self.needs, self.grammars, self.forked = needs, grammars, []
+
+    def fork(self, nbytes, seconds):
+        self.forked.append(Sandbox(nbytes, seconds, self.needs, self.grammars))
+        return self.forked[-1]
 
 
 class Run:
@@ -69,11 +107,11 @@ class Worker:
     moe_layers = range(LAYERS - 1)
     now, pressure = 1.0, 0
 
-    def __init__(self, limit, recurrent=False):
+    def __init__(self, limit, recurrent=False, reserve=RESERVE, grammar_bytes=0):
         self.plan = SimpleNamespace(
             lease_limit=limit,
-            reserve=RESERVE,
-            grammar_bytes=0,
+            reserve=reserve,
+            grammar_bytes=grammar_bytes,
             logits_bytes=LOGITS,
             pool=4 * limit,
             context=CONTEXT,
@@ -83,21 +121,40 @@ class Worker:
         )
         self.recurrent, self.borrower, self.leased = recurrent, self, 0
         self.prefixes = Prefixes(self.plan, NoFiles())
-        self.scheduler = Scheduler(self, self.prefixes, SimpleNamespace(branch=None))
+        self.scheduler = Scheduler(self, self.prefixes, Server(grammars=True))
+        self.ledger, self.read = self.scheduler.ledger, []
+        self.intake = intake.Intake(
+            Server(), self.ledger, self.scheduler.admission, self.plan, self.deliver
+        )
         self.runs, self.events, self.begun, self.chunks = [], [], Counter(), []
         self.layers_run = 0
 
-    def submit(self, tokens, max_tokens, scored=False, reuse=True, emit=None):
+    def submit(self, tokens, max_tokens, scored=False, reuse=True, emit=None, grammar=0):
         Worker.now += 0.001
         request = Generate(Raw(tokens), max_tokens, logprobs=0, echo=scored, reuse=reuse)
         encoded = Encoded(tokens, marks=[100])
-        new = Sequence(request, encoded, TEXT, None, self.plan, emit or self.events.append)
+        guided = guide.Guide(Server(grammar), b"", 1) if grammar else None
+        new = Sequence(request, encoded, TEXT, guided, self.plan, emit or self.events.append)
         self.scheduler.ledger.queued.append(new)
         return new
 
+    def send(self, id, frame):
+        Worker.now += 0.001
+        self.intake.add(id, memoryview(frame))
+        self.intake.arrivals[id].time = Worker.now
+
+    def deliver(self, arrival, outcome):
+        assert isinstance(outcome, Counted)
+        self.read.append(arrival.id)
+
     def step(self, times=1):
         for _ in range(times):
-            if self.scheduler.step() is None:
+            served = self.scheduler.step()
+            self.intake.resume()
+            waited = any(each.blocked for each in self.ledger.active)
+            self.scheduler.resume()
+            self.intake.start()
+            if served is None and not (waited or self.intake.sandboxes):
                 break
         assert not [event for event in self.events if isinstance(event, Failure)]
         self.events[:] = [event for event in self.events if isinstance(event, Done)]
@@ -129,6 +186,8 @@ class Worker:
     def advance(self, run, bulk):
         held = self.prefixes.nbytes
         held += sum(FOOTPRINT.kv(each.cache.longest) for each in self.scheduler.ledger.active)
+        held += sum(each.sandbox.nbytes for each in self.ledger.active if each.sandbox)
+        held += sum(each.nbytes for each in self.intake.sandboxes)
         for each in self.runs:
             if feeds := [f for f in each.lanes if len(f.tokens) > 1 and each.layers < LAYERS]:
                 tokens = sum(len(f.tokens) for f in feeds)
@@ -162,6 +221,80 @@ def test_every_request_ends_within_the_lease_and_little_is_done_twice(seed):
     worker.step(10_000)
     assert len(worker.events) == staying
     assert max(worker.begun.values()) <= 3
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_requests_that_use_sandboxes_all_end_and_give_them_back(seed):
+    rng = random.Random(seed)
+    limit = int((LEAST + 45 * MiB) * rng.choice([1, 1.2, 2]))
+    worker = Worker(limit, seed % 4 == 0, reserve=32 * MiB, grammar_bytes=14 * MiB)
+    submitted, cancelled = [], []
+    for id in range(14):
+        tokens = [rng.randrange(2)] * rng.choice([5, 255, 256, 1000, CONTEXT - 300])
+        options = {"scored": rng.random() < 0.2, "grammar": rng.choice([0, 1, 20 * MiB])}
+        submitted.append(worker.submit(tokens, rng.choice([0, 3, 40, 280]), **options))
+        worker.send(id, rng.choice([b"plain", b"json", bytes(40_000)]))
+        worker.pressure = rng.choice([0, 0, 0, limit])
+        worker.step(rng.choice([0, 1, 2, 30]))
+        if not (gone := rng.choice(submitted)).finished and gone not in cancelled and id % 3 == 0:
+            worker.scheduler.admission.cancel(gone)
+            cancelled.append(gone)
+    worker.step(20_000)
+    assert len(worker.events) + len(cancelled) == len(worker.read) == 14
+    assert not any(each.sandbox or each.blocked for each in submitted)
+    assert worker.ledger.intake_bytes == worker.ledger.intake_grammars == 0
+
+
+def test_a_small_request_is_read_beside_one_that_loops():
+    worker = Worker(100 * MiB)
+    worker.send(1, b"loop")
+    worker.step(3)
+    worker.send(2, b"plain")
+    worker.step(3)
+    assert worker.intake.arrivals[1].lane == "slow" and worker.read == [2]
+
+
+@pytest.mark.parametrize("frame", [b"json", bytes(40_000)], ids=["constrained", "large"])
+def test_a_parked_chunk_keeps_no_request_from_being_read(frame):
+    worker = Worker(LEAST + 12 * MiB, reserve=17 * MiB, grammar_bytes=30 * MiB)
+    gone = worker.submit([1] * 2900, 1)
+    worker.step(2 * LAYERS + 1)
+    worker.scheduler.admission.cancel(gone)
+    worker.send(1, frame)
+    worker.step(5)
+    assert worker.read == [1]
+    assert worker.scheduler.admission.parked == ([] if frame == b"json" else [gone])
+
+
+def test_endless_younger_requests_do_not_keep_one_from_being_read():
+    worker = Worker(100 * MiB, grammar_bytes=70 * MiB)
+    for number in range(200):
+        if len(worker.ledger.queued) < 3:
+            worker.submit([3 + number] * 900, 10 + number % 7)
+        worker.step(5)
+        if number == 5:
+            worker.send(1, b"json")
+    assert worker.read == [1]
+
+
+def test_many_long_answers_leave_room_to_read_a_small_request():
+    worker = Worker(100 * MiB, reserve=32 * MiB)
+    for token in range(admission.MAX_ACTIVE):
+        worker.submit([token] * 700, 1000)
+    worker.step(100)
+    worker.send(1, b"plain")
+    worker.step(2)
+    assert worker.read == [1]
+
+
+@pytest.mark.parametrize("begun", [False, True])
+def test_a_request_is_not_refused_for_what_those_behind_it_hold(begun):
+    worker, told = Worker(LEAST), []
+    innocent = worker.submit([1] * 2900, 50)
+    worker.step(begun)
+    worker.submit([2] * 2900, 1, emit=told.append).options_bytes = 2 * RESERVE
+    worker.finish(innocent)
+    assert told[-1].code == "busy"
 
 
 def test_a_scored_prompt_waits_for_memory_instead_of_starting_over():
