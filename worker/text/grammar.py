@@ -1,130 +1,196 @@
-"""A Lark grammar, in llguidance's dialect, for an answer that must be JSON or a tool call."""
+"""A Lark grammar for a whole answer: any reasoning, and then JSON or tool calls."""
 
 import json
 import re
-from typing import Any
+from dataclasses import replace
 
 from pyrite.worker.text.calls import FIELD
-from pyrite.worker.text.formats import HARMONY
+from pyrite.worker.text.formats import HARMONY, OBJECT
 from pyrite.worker.text.parser import Shape
-from pyrite.worker.text.schema import Schema, branches, properties
+from pyrite.worker.text.structured.document import Document
+from pyrite.worker.text.structured.kinds import Array, Constants, Graph, Kind, Node, Object
+from pyrite.worker.text.structured.rules import (
+    Leeway,
+    Members,
+    Rules,
+    Unenforceable,
+    either,
+    quoted,
+)
+from pyrite.worker.text.structured.strings import Quoting, String
+from pyrite.worker.text.structured.values import Values
 
-# Free whitespace would let a model write it without end.
-LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
-# Agents' tools use keywords that llguidance lacks, and the agent checks its arguments anyway.
-TOOL_LAYOUT = LAYOUT | {"lenient": True, "coerce_one_of": True}
-LOOKAROUND = re.compile(r"\(\?<?[=!]")
-GAP = '" "? "\\n"? "\\n"?'
+# The places in a call's format where the model may put whitespace, or leave it out.
+GAPS = re.compile(r"\s*\n\s*|(?<=[>\],]) ?|(?<=\[)$")
+ANY_TEXT = "/(?s:.*)/"
 
 
 class Grammar:
-    def __init__(self, shape: Shape, schema: Schema | None, controls: dict[str, int]) -> None:
+    def __init__(
+        self, shape: Shape, answer: Document | None, controls: dict[str, int], leeway: Leeway
+    ) -> None:
         self._shape = shape
         self._controls = controls
-        self._rules: dict[str, str] = {}
+        self._lax = leeway.lax
         self._any_control = re.compile(f"({'|'.join(map(re.escape, controls)) or '(?!)'})")
+        self._rules = rules = Rules(leeway)
+        self._space = rules.space
+        self._gap = f"{self._space}?"
+        self._json = Values(rules, "json", Quoting(line_breaks=True))
+        self._python = Values(rules, "python", Quoting("'", True), Quoting('"', True))
+        self._channels = shape.form is HARMONY and shape.started is None
         answers = [self._calls()] if shape.tools else []
-        if schema is not None and not shape.must_call:
-            header = "<|channel|>final<|message|>" if self._has_channels() else ""
-            answers.append(f"{self._literal(header)} {self._json(schema, LAYOUT)}")
-        start = f"start: {self._reasoning()} ({' | '.join(answers)})"
-        self.text = "\n".join([start, *(name + rule for rule, name in self._rules.items())])
-
-    def _has_channels(self) -> bool:
-        return self._shape.form is HARMONY and self._shape.started is None
+        answers += [self._answer(answer)] if answer else []
+        self.text = rules.text(f"{self._reasoning()} {either(answers)}")
+        self.limits_early = rules.limits_early
 
     def _reasoning(self) -> str:
         shape = self._shape
-        if self._has_channels():
+        if self._channels:
             opening = self._literal("<|channel|>analysis<|message|>")
             return f"({opening} {self._text_until('<|end|><|start|>assistant')})?"
         if shape.think is None:
-            return GAP if shape.tools else self._optional(shape.lead)
-        rest = f'{self._text_until(shape.think[1])} "\\n"? "\\n"?'
-        return rest if shape.thinking else f'("\\n"? {self._literal(shape.think[0])} {rest})?'
+            return self._gap
+        rest = f"{self._text_until(shape.think[1])} {self._gap}"
+        if shape.thinking:
+            return rest
+        return f"{self._gap} ({self._literal(shape.think[0])} {rest})?"
+
+    def _answer(self, document: Document) -> str:
+        root = Graph(document, self._lax).root
+        if not root.kinds:
+            raise Unenforceable("no value fits it")
+        value = Values(self._rules, "answer", Quoting()).value(root)
+        if self._channels:
+            header = f"{self._literal('<|channel|>final')} {self._content_type()}"
+            value = f"{header} {self._gap} {value}"
+        return f"{value} {self._gap}"
+
+    def _content_type(self) -> str:
+        """The end of a header of gpt-oss, which may say that the message is JSON."""
+        named = either(map(self._literal, ("json", "JSON")))
+        mark = self._literal("<|constrain|>")
+        return f'((" " | " "? {mark} " "?) {named})? {self._literal("<|message|>")}'
 
     def _calls(self) -> str:
         shape, form = self._shape, self._shape.form
-        call = self._rule(" | ".join(self._call(*tool) for tool in shape.tools.items()))
-        openings = filter(None, (form.opening, *form.other_openings))
-        opening = self._rule(" | ".join(map(self._literal, openings)))
-        closing = self._literal(form.closing)
-        if shape.only_one or form is HARMONY:
-            return f"{opening} {call} {closing}"
-        if form.separator is not None:
-            return f"{opening} {call} ({self._literal(form.separator)} {call})* {closing}"
-        block = f"{opening} {call} {closing}"
-        return f"{block} ({self._literal(form.between_blocks)} {block})*"
+        tools = {name: self._arguments(Document(schema)) for name, schema in shape.tools.items()}
+        options = [self._call(name, kind) for name, kinds in tools.items() for kind in kinds]
+        if not options:
+            raise Unenforceable("no arguments fit any tool that may be called")
+        call = self._rules.rule(*options)
+        if form is HARMONY:
+            return call
+        if not shape.only_one and (form.separator is not None or form.closing):
+            call = f"{call} ({self._gap} {self._frame(form.separator or '')} {call})*"
+        closing = f"{self._gap} {self._frame(form.closing.lstrip())}" if form.closing else ""
+        openings = either(map(self._frame, filter(None, (form.opening, *form.other_openings))))
+        blocks = [f"{openings} {call} {closing or self._gap}"]
+        if "" in form.other_openings:
+            blocks.append(f"{call} ({closing} | {self._gap})")
+        block = self._rules.rule(*blocks)
+        return block if shape.only_one or form.separator is not None else f"{block}+"
 
-    def _call(self, name: str, schema: Schema) -> str:
-        schema = _enforceable(schema)
-        if self._shape.form.parameter:
-            arguments = " ".join(self._parameter(key, schema) for key in properties(schema))
+    def _arguments(self, document: Document) -> list[Object]:
+        """A function takes only the parameters that it lists, unless its schema allows others."""
+        kinds = [kind for kind in Graph(document, self._lax).root.kinds if isinstance(kind, Object)]
+        return [replace(k, others=[]) if k.listed or not document.root else k for k in kinds]
+
+    def _call(self, name: str, kind: Object) -> str:
+        form = self._shape.form
+        if form.call == OBJECT:
+            members = {"name": Node([Constants([name])]), "arguments": Node([kind])}
+            required = set(members) if kind.required or kind.fewest else {"name"}
+            return self._json.value(Node([Object(members, required, [])]))
+        head, end = form.call.split("$arguments")
+        if form.parameter:
+            arguments = self._parameters(kind, f"{self._gap} {self._frame(end)}")
         else:
-            closed = {"additionalProperties": False} if "properties" in schema or not schema else {}
-            arguments = self._json({"type": "object"} | closed | schema, TOOL_LAYOUT)
-        fields = {"$name": self._literal(name), "$arguments": arguments, "$id": "/[a-zA-Z0-9]{9}/"}
-        parts = FIELD.split(self._shape.form.call)
-        return " ".join(fields[part] if part in fields else self._literal(part) for part in parts)
+            arguments = f"{self._json.value(Node([kind]))} {self._frame(end) or self._gap}"
+        if form is HARMONY:
+            recipient = self._literal(f" to=functions.{name}")
+            channel = either(self._literal(f"<|channel|>{c}") for c in ("commentary", "analysis"))
+            header = f"({channel} {recipient} | {recipient} {channel}) {self._content_type()}"
+        else:
+            fields = {"$name": self._literal(name), "$id": "/[a-zA-Z0-9]{9}/"}
+            header = " ".join(fields.get(part) or self._frame(part) for part in FIELD.split(head))
+        return f"{header} {self._gap} {arguments}"
 
-    def _parameter(self, key: str, root: Schema) -> str:
-        before, after = self._shape.form.parameter.split("$value")
-        definitions = {name: root[name] for name in ("$defs", "definitions") if name in root}
+    def _parameters(self, kind: Object, end: str) -> str:
+        """Arguments as tags. Every key is one terminal, so that the lexer can tell them apart."""
+        members = Members(fewest=kind.fewest, most=kind.most)
+        for key, node in kind.properties.items():
+            if node.kinds:
+                group = members.required if key in kind.required else members.optional
+                group.append(self._parameter(quoted(key), node))
+        known = either(map(quoted, ["", *kind.properties]))
+        other = self._rules.terminal(rf'/[^\s<>"]([^\n<>"]*[^\s<>"])?/ & ~{known}')
+        members.repeatable = [self._parameter(other, node) for _, node in kind.others if node.kinds]
+        return self._rules.any_order(members, self._gap, end)
+
+    def _parameter(self, key: str, node: Node) -> str:
+        start, middle, after = re.split(r"\$key|\$value", self._shape.form.parameter)
+        end, own_lines = after.strip(), middle.endswith("\n")
+        strings, others = _split(node.kinds)
+        values = {}
+        if strings is None:
+            # A tag in the middle of a line is only a mention, where values have their own lines.
+            ends = [f"\n{end}", f"{end}\n"] if own_lines else [end]
+            values[True] = self._text_until(*ends)
+        elif strings:
+            edge = '"\\n"?' if own_lines else ""
+            word = self._rules.terminal(f"{edge} {either(map(quoted, strings))} {edge}")
+            values[True] = f"{word} {self._literal(end)}"
+        # Unless the format says which it is, free text already covers the other kinds.
+        if others and (strings is not None or "$is_string" in middle):
+            values[False] = f"{self._unquoted(others)} {self._literal(end)}"
         options = []
-        for branch in branches(properties(root)[key], root):
-            is_string = branch.get("type") in ("string", None)
-            if not is_string:
-                value = f"{self._json(definitions | branch, TOOL_LAYOUT)} {self._literal(after)}"
-            elif "const" in branch:
-                value = self._literal(f"{branch['const']}{after}")
-            else:
-                value = self._text_until(after)
-            start = before.replace("$is_string", json.dumps(is_string)).replace("$key", key)
-            options.append(f"{self._literal(start)} {value}")
-        required = isinstance(root.get("required"), list) and key in root["required"]
-        return self._rule(" | ".join(options)) + ("" if required else "?")
+        for is_string, value in values.items():
+            tags = middle.replace("$is_string", json.dumps(is_string)).removesuffix("\n")
+            options.append(f"{self._frame(tags).removesuffix(self._gap)} {value}")
+        return f"{self._literal(start)} {key} {self._rules.rule(*options)}"
 
-    def _json(self, schema: Schema, layout: Schema) -> str:
-        return self._rule(f"%json {json.dumps(schema | {'x-guidance': layout})}")
+    def _unquoted(self, kinds: list[Kind]) -> str:
+        """A value that is not a string. Templates print these as JSON or as Python does."""
+        dialects = (self._json, self._python)
+        options = []
+        if scalars := [terminal for dialect in dialects for terminal in dialect.scalars(kinds)]:
+            options.append(self._rules.terminal(f"{self._gap} {either(scalars)} {self._gap}"))
+        if containers := [kind for kind in kinds if isinstance(kind, Array | Object)]:
+            written = either(dialect.value(Node([*containers])) for dialect in dialects)
+            options.append(f"{self._gap} {written} {self._gap}")
+        return self._rules.rule(*options)
 
-    def _text_until(self, end: str) -> str:
-        """Any text and then `end`. No regular expression matches a control token."""
-        plain = self._any_control.split(end)[0]
-        pattern = "/(?s:.*)" + "".join(rf"\x{{{ord(character):x}}}" for character in plain) + "/"
-        if plain == end:
-            return self._rule(pattern, "[lazy]")
-        return f"{self._rule(pattern)} {self._literal(end.removeprefix(plain))}"
+    def _text_until(self, *ends: str) -> str:
+        """Any text and then one of `ends`. No regular expression matches a control token."""
+        plain = self._any_control.split(ends[0])[0]
+        if plain == ends[0]:
+            return self._rules.shortest(f"{ANY_TEXT} {either(map(quoted, ends))}")
+        text = self._rules.terminal(f"{ANY_TEXT} {quoted(plain)}")
+        return f"{text} {self._literal(ends[0].removeprefix(plain))}"
 
-    def _optional(self, text: str) -> str:
-        return f"({self._literal(text)})?" if text else ""
+    def _frame(self, text: str) -> str:
+        """A part of a call's format, with any whitespace between its tags."""
+        parts = GAPS.sub("\n", text).replace("\n\n", "\n").split("\n")
+        frame = f" {self._gap} ".join(map(self._literal, parts)).strip()
+        # Only whitespace can part a tool's name from the backticks after it.
+        return frame.replace(self._gap, self._space, 1) if text.startswith("\n```j") else frame
 
     def _literal(self, text: str) -> str:
         # A terminal for each character: llguidance's lexer is greedy and never backs up, so of
         # two longer terminals that start alike it could not take the shorter.
         return " ".join(
-            f"<[{self._controls[part]}]>"
-            if part in self._controls
-            else " ".join(json.dumps(character, ensure_ascii=False) for character in part)
+            f"<[{self._controls[part]}]>" if part in self._controls else " ".join(map(quoted, part))
             for part in self._any_control.split(text)
         )
 
-    def _rule(self, body: str, attributes: str = "") -> str:
-        return self._rules.setdefault(f"{attributes}: {body}", f"rule{len(self._rules)}")
 
-
-def _enforceable(value: Any) -> Any:
-    """A tool's schema without what llguidance refuses even when it is lenient."""
-    if isinstance(value, list):
-        return [_enforceable(item) for item in value]
-    if isinstance(value, dict):
-        return {key: _enforceable(item) for key, item in value.items() if not _refused(key, item)}
-    return value
-
-
-def _refused(keyword: str, value: Any) -> bool:
-    match keyword, value:
-        case "pattern", str():
-            return LOOKAROUND.search(value) is not None  # as in Zod's for an email address
-        case "minimum" | "exclusiveMinimum", int() | float():
-            return value <= -(2**63)
-    return False
+def _split(kinds: list[Kind]) -> tuple[list[str] | None, list[Kind]]:
+    """The strings that a value may be, or None if it may be any text, and its other kinds."""
+    values = [value for kind in kinds if isinstance(kind, Constants) for value in kind.values]
+    others: list[Kind] = [kind for kind in kinds if not isinstance(kind, Constants | String)]
+    if rest := [value for value in values if not isinstance(value, str)]:
+        others.append(Constants(rest))
+    if any(isinstance(kind, String) for kind in kinds):
+        return None, others
+    return [value for value in values if isinstance(value, str)], others

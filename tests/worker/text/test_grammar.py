@@ -1,20 +1,16 @@
 """A model that knows nothing must still write what the grammar asks for."""
 
 import json
-import re
 
-import numpy as np
 import pytest
 
 from pyrite.shared.errors import PyriteError
-from pyrite.shared.requests import Chat, Generate, Raw, Sampling, Tool, Turn
-from pyrite.worker.text import Encoded, formats
+from pyrite.shared.requests import Chat, Generate, Raw, Tool, Turn
+from pyrite.worker.text import formats
 from pyrite.worker.text.parser import Shape
-from support.text_models import CLOCK, WEATHER, Model, calls_of, join
+from support.constrained import FORMS, PLAIN, babble, model_for
+from support.text_models import CLOCK, WEATHER, Model, calls_of
 
-FORMS = {name: form for name, form in vars(formats).items() if form in formats.FORMATS}
-CONTROL = r"<\|\w+\|>|<｜.+?｜>|｜DSML｜|\[[A-Z_]+\]|</?(?:tool_call|arg_key|arg_value|think)>"
-PLAIN = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
 TOOLS = {tool.name: tool.parameters for tool in (WEATHER, CLOCK)}
 POINT = {
     "type": "object",
@@ -24,37 +20,13 @@ POINT = {
 }
 
 
-def babble(model, shape, seed, schema=None):
-    """Random logits, with a taste for whatever closes a string or a thought."""
-    rng = np.random.default_rng(seed)
-    closers = [
-        "\n</parameter>\n",
-        "</arg_value>",
-        "</｜DSML｜parameter>",
-        "</think>",
-        '"',
-        "<|end|><|start|>assistant",
-    ]
-    request = Generate(Raw("x"), sampling=Sampling(seed=seed), json_schema=schema)
-    reply = model.text.reply(request, Encoded([1], shape=shape), 5000)
-    deltas, wanted = [], []
-    while reply.finish_reason is None:
-        logits = rng.normal(size=model.size).astype(np.float32)
-        wanted = wanted or model.ids(closers[rng.integers(len(closers))])
-        logits[wanted.pop(0)] = 20
-        deltas.append(reply.step(logits))
-    return reply.finish_reason, join(deltas)
-
-
 @pytest.mark.parametrize(
     ("name", "tokens"),
     [(name, "controls") for name in FORMS] + [("HERMES", "spelled out"), ("DSML", "spelled out")],
 )
 def test_a_forced_call_fits_its_schema(tmp_path, name, tokens):
     form = FORMS[name]
-    text = f"{form} <think></think><|start|><|end|>"
-    added = sorted(set(re.findall(CONTROL, text))) if tokens == "controls" else []
-    model = Model(tmp_path, PLAIN + "{# " + " ".join(added) + " #}", added)
+    model = model_for(tmp_path, form) if tokens == "controls" else Model(tmp_path, PLAIN)
     for seed in range(6):
         tools = {"weather": WEATHER.parameters} if seed < 3 else TOOLS
         think = ("<think>", "</think>") if seed % 3 else None
@@ -110,10 +82,12 @@ def test_a_continued_answer_fits_the_schema_as_a_whole(tmp_path):
         {"type": "colour"},
         {"$ref": "#/$defs/absent"},
         {"type": "integer", "minimum": 2, "maximum": 1},
-        {"type": "array", "uniqueItems": True},
+        {"type": "string", "pattern": "(open"},
+        {"not": {}},
+        {"type": "object", "properties": {"next": {"$ref": "#"}}, "required": ["next"]},
     ],
 )
-def test_a_schema_that_cannot_be_enforced_is_refused(tmp_path, schema):
+def test_a_schema_that_is_invalid_or_that_nothing_fits_is_refused(tmp_path, schema):
     with pytest.raises(PyriteError, match=r"^The JSON schema.*cannot be enforced.*schema\.$"):
         Model(tmp_path).run(Generate(Raw("x"), json_schema=schema), None)
 
@@ -122,18 +96,17 @@ def test_a_schema_that_cannot_be_enforced_is_refused(tmp_path, schema):
     ("value", "kind"),
     [
         ({"type": "string", "pattern": "^(?!\\.).*$", "maxLength": 5}, str),
+        ({"type": "string", "pattern": "\\b12\\b", "format": "colour"}, str),
+        ({"type": "string", "pattern": "(open", "required": True, "minLength": "1"}, str),
+        ({"$ref": "#/$defs/absent"}, str),
+        ({"type": "float", "minimum": -1.7976931348623157e308}, float),
         ({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}, int),
     ],
 )
-def test_a_forced_call_skips_what_cannot_be_enforced(tmp_path, value, kind):
+def test_a_forced_call_takes_an_awkward_schema(tmp_path, value, kind):
     schema = {"type": "object", "properties": {"pattern": value}, "required": ["pattern"]}
     chat = Chat([Turn("user", "x")], [Tool("f", "", schema)], "required", "f")
     model = Model(tmp_path, PLAIN)
     wanted = {"pattern": kind(12)}
     answer = model.say(chat, formats.PROMPTED.write([("f", wanted)]))[1]
     assert calls_of(answer) == [("f", wanted)]
-
-
-def test_a_refused_pattern_is_explained(tmp_path):
-    with pytest.raises(PyriteError, match=r"look-behind, is not supported\. Correct"):
-        Model(tmp_path).say(Raw("x"), "", json_schema={"type": "string", "pattern": "(?!x)"})
