@@ -19,7 +19,8 @@ from pyrite.client.gateway.decoding import Json, convert, read_json
 from pyrite.client.gateway.errors import error_response
 from pyrite.client.gateway.guard import guards
 from pyrite.client.gateway.infill import InfillBody, InfillReply
-from pyrite.client.gateway.messages import MessagesBody, MessagesReply
+from pyrite.client.gateway.messages import MessagesBody
+from pyrite.client.gateway.messages_reply import MessagesReply
 from pyrite.client.gateway.metrics import Metrics, is_healthy
 from pyrite.client.gateway.relay import Relay
 from pyrite.client.gateway.reply import Reply

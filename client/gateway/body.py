@@ -10,6 +10,7 @@ from pyrite.shared.requests import Generate, Prompt, Sampling
 Limit = Annotated[int, Meta(ge=-1)]  # -1 is how llama.cpp's and vLLM's clients say "none"
 Stops = Annotated[list[str], Meta(max_length=64)]
 Alternatives = Annotated[int, Meta(ge=0, le=20)]
+LARGEST = 2**31 - 1  # a count above this means no more than this does, and might not be sendable
 
 
 class Body(Struct, kw_only=True):
@@ -31,6 +32,7 @@ class Body(Struct, kw_only=True):
     logit_bias: dict[int, float] | list[tuple[int, float]] = []
     json_schema: Json | None = None
     cache_prompt: bool = True
+    chat_template_kwargs: Json = {}
 
     def request(self) -> Generate:
         raise NotImplementedError
@@ -45,17 +47,19 @@ class Body(Struct, kw_only=True):
         }
         fields = shared | {name: value for name, value in fields.items() if value is not None}
         fields["stop"] = [stop for stop in fields["stop"] if stop]
-        if fields["max_tokens"] == -1:
-            fields["max_tokens"] = None
+        limit = fields["max_tokens"]
+        fields["max_tokens"] = None if limit in (None, -1) else min(limit, LARGEST)
         return Generate(prompt, sampling=self._sampling(), reuse=self.cache_prompt, **fields)
 
     def _sampling(self) -> Sampling:
-        bias = self.logit_bias
-        fields = {name: getattr(self, name) for name in Sampling.__struct_fields__} | {
-            "top_k": 0 if self.top_k == -1 else self.top_k,
+        fields: Json = {name: getattr(self, name) for name in Sampling.__struct_fields__}
+        fields |= {
+            "top_k": self.top_k and min(max(self.top_k, 0), LARGEST),
             "seed": None if self.seed is None or self.seed == -1 else self.seed % 2**63,
-            "logit_bias": list(bias.items()) if isinstance(bias, dict) else bias,
+            "logit_bias": [],  # it has been checked, and may be too long to copy again
         }
         if self.repetition_penalty is None:
             fields["repetition_penalty"] = self.repeat_penalty
-        return convert(fields, Sampling)
+        sampling, bias = convert(fields, Sampling), self.logit_bias
+        sampling.logit_bias = list(bias.items()) if isinstance(bias, dict) else bias
+        return sampling

@@ -1,40 +1,28 @@
 """OpenAI's /v1/chat/completions."""
 
 from collections.abc import Iterator
-from typing import Literal
+from contextlib import suppress
+from typing import Any
 
 from msgspec import Struct
 
 from pyrite.client.gateway.body import Alternatives, Limit
 from pyrite.client.gateway.choices import ChoiceBody, ChoiceReply, token_text
-from pyrite.client.gateway.conversation import (
-    LEVELS,
-    Content,
-    Effort,
-    Level,
-    ToolMode,
-    text_of,
-    tool_call,
-)
-from pyrite.client.gateway.decoding import Json
+from pyrite.client.gateway.conversation import Conversation, with_roles
+from pyrite.client.gateway.decoding import Json, convert
+from pyrite.client.gateway.offer import Offer
+from pyrite.client.gateway.options import LEVELS, Effort, ToolMode, reasoning_level
+from pyrite.client.gateway.parts import describe, lines, listed, string
 from pyrite.client.gateway.unsupported import unsupported
+from pyrite.shared.errors import PyriteError
 from pyrite.shared.events import Candidate, Delta
-from pyrite.shared.requests import Chat, Generate, Tool, ToolCall, Turn
+from pyrite.shared.requests import Chat, Generate, Tool, ToolCall
 
 
 class Function(Struct):
     name: str
     description: str = ""
     parameters: Json = {}
-    arguments: str | Json = ""  # an object, in a history that began on Ollama
-
-
-class Call(Struct):
-    function: Function
-    id: str = ""
-
-    def call(self) -> ToolCall:
-        return tool_call(self.id, self.function.name, self.function.arguments)
 
 
 class ToolSpec(Struct):
@@ -50,26 +38,8 @@ class ToolSpec(Struct):
         return Tool(function.name, function.description, function.parameters)
 
 
-class Message(Struct):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Content = ""
-    reasoning_content: str = ""
-    reasoning: str = ""
-    tool_calls: list[Call] = []
-    tool_call_id: str = ""
-
-    def turn(self) -> Turn:
-        return Turn(
-            "system" if self.role == "developer" else self.role,
-            text_of(self.content, from_tool=self.role == "tool"),
-            self.reasoning_content or self.reasoning,
-            [call.call() for call in self.tool_calls],
-            self.tool_call_id,
-        )
-
-
 class ChatBody(ChoiceBody, kw_only=True):
-    messages: list[Message]
+    messages: list[Any]
     tools: list[ToolSpec] = []
     tool_choice: ToolMode | ToolSpec = "auto"
     parallel_tool_calls: bool = True
@@ -77,17 +47,28 @@ class ChatBody(ChoiceBody, kw_only=True):
     logprobs: bool = False
     top_logprobs: Alternatives = 0
     reasoning_effort: Effort | None = None
-    chat_template_kwargs: Json = {}
     continue_final_message: bool = False
 
     def request(self) -> Generate:
+        conversation, offer = Conversation(), Offer[Tool]()
+        for spec in self.tools:
+            if spec.type in ("function", "custom"):
+                tool = spec.tool()
+                offer.add(tool.name, tool)
+        for role, message, is_new in with_roles(self.messages):
+            _add_message(conversation, role, message, is_new)
+            for fields in listed(message.get("tools")):  # as Kimi's and DeepSeek's clients send
+                with suppress(PyriteError):
+                    tool = convert(fields, ToolSpec).tool()
+                    offer.add_from_history(tool.name, tool)
         chat = Chat(
-            [message.turn() for message in self.messages],
-            [spec.tool() for spec in self.tools if spec.type in ("function", "custom")],
+            conversation.turns(),
+            list(offer.tools().values()),
             *self._choice(),
             self.parallel_tool_calls,
-            self._reasoning(),
+            reasoning_level(LEVELS.get(self.reasoning_effort), self.chat_template_kwargs),
             self.continue_final_message,
+            self.chat_template_kwargs,
         )
         return self.generate(
             chat,
@@ -103,13 +84,29 @@ class ChatBody(ChoiceBody, kw_only=True):
             raise unsupported("this `tool_choice`", "Use auto, none, required or one function.")
         return "required", self.tool_choice.function.name
 
-    def _reasoning(self) -> Level | None:
-        level = LEVELS.get(self.reasoning_effort)
-        for name, value in self.chat_template_kwargs.items():
-            if name not in ("enable_thinking", "thinking"):
-                raise unsupported(f"the template variable {name!r:.40}")
-            level = (level or "medium") if value else "none"
-        return level
+
+def _add_message(conversation: Conversation, role: str, message: Json, is_new: bool) -> None:
+    content = message.get("content")
+    if content is None:
+        content = string(message, "refusal")
+    conversation.message(role, content, is_new, string(message, "tool_call_id"))
+    if role != "assistant":
+        return
+    conversation.think(lines(message.get("reasoning_content") or message.get("reasoning")))
+    if legacy := message.get("function_call"):
+        _add_call(conversation, {"function": legacy})
+    for call in listed(message.get("tool_calls")):
+        _add_call(conversation, call)
+
+
+def _add_call(conversation: Conversation, call: Any) -> None:
+    match call:
+        case {"function": {"name": str(name)} as function}:
+            conversation.call(string(call, "id"), name, function.get("arguments"))
+        case {"custom": {"name": str(name)} as custom}:
+            conversation.call(string(call, "id"), name, {"input": custom.get("input")})
+        case dict():
+            conversation.write([describe(string(call, "type") or "call", call)])
 
 
 class ChatReply(ChoiceReply[ChatBody]):

@@ -6,8 +6,8 @@ from typing import TypeVar
 from msgspec import Struct, field
 
 from pyrite.client.gateway.body import Body
-from pyrite.client.gateway.conversation import answer_schema
 from pyrite.client.gateway.decoding import Json
+from pyrite.client.gateway.options import answer_schema
 from pyrite.client.gateway.reply import Reply
 from pyrite.shared.events import Candidate, Delta, Done
 

@@ -26,8 +26,14 @@ _HALF_PAIR = re.compile(
     rb"(?:ud[89ab]\w\w(?!\\ud[c-f])|(?<!\\ud[89ab]\w\w\\)ud[c-f]\w\w)",
     re.IGNORECASE,
 )
-# These hold a schema or a call's arguments, in which a null means something.
-_VERBATIM = {"arguments", "input", "input_schema", "json_schema", "parameters", "schema"}
+# These are passed on as they came: a null means something in a schema, a call or a template's
+# variable, and a history is read with no types.
+_VERBATIM = {
+    *("input_schema", "json_schema", "parameters", "schema"),
+    *("chat_template_kwargs", "input", "messages", "metadata", "system"),
+}
+# These name one of a few choices. An error quotes a wrong one whole, so a long one is cut.
+_CHOICES = {"effort", "reasoning_effort", "tool_choice", "type"}
 
 Json = dict[str, Any]
 T = TypeVar("T")
@@ -74,20 +80,26 @@ def parse_object(data: bytes) -> Json:
 def convert(fields: Json, kind: type[T], where: str = "") -> T:
     """`where` locates `fields` in the request, for the message of an error."""
     try:
-        return msgspec.convert(_without_nulls(fields), kind, str_keys=True)
+        return msgspec.convert(_tidy(fields), kind, str_keys=True)
     except msgspec.ValidationError as error:
         problem = str(error).replace("`$.", f"`{where}." if where else "`")
         raise PyriteError(f"Invalid {where or 'request'}: {problem:.300}. Correct it.") from None
 
 
-def _without_nulls(value: Any) -> Any:
-    """A null counts as absent: many clients send one for each field that they left unset."""
+def _tidy(value: Any) -> Any:
+    """A null counts as absent, since many clients send one for each field that they left unset,
+    and 40.0 counts as 40. This works in place, because a copy would double a large request."""
+    if isinstance(value, float):
+        return int(value) if value.is_integer() else value
     if isinstance(value, list):
-        return [_without_nulls(item) for item in value]
-    if isinstance(value, dict):
-        return {
-            name: item if name in _VERBATIM else _without_nulls(item)
-            for name, item in value.items()
-            if item is not None
-        }
+        for place, item in enumerate(value):
+            value[place] = _tidy(item)
+    elif isinstance(value, dict):
+        for name in list(value):
+            if (item := value[name]) is None:
+                del value[name]
+            elif name in _CHOICES and isinstance(item, str):
+                value[name] = item[:200]
+            elif name not in _VERBATIM:
+                value[name] = _tidy(item)
     return value

@@ -6,9 +6,10 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from pyrite.client.gateway.body import Body
+from pyrite.client.gateway.body import LARGEST, Body
 from pyrite.client.gateway.decoding import Json
 from pyrite.client.gateway.reply import Reply
+from pyrite.client.gateway.sizes import Room
 from pyrite.shared.events import Delta, Done
 from pyrite.shared.requests import Generate, Infill
 
@@ -29,7 +30,8 @@ class InfillBody(Body, kw_only=True):
 
     def request(self) -> Generate:
         files = [(extra.filename, extra.text) for extra in self.input_extra]
-        prompt = Infill(self.input_prefix + self.prompt, self.input_suffix, files, self.n_indent)
+        prefix = Room().join([self.input_prefix, self.prompt])
+        prompt = Infill(prefix, self.input_suffix, files, min(self.n_indent, LARGEST))
         seconds = self.t_max_predict_ms / 1000
         return self.generate(prompt, max_seconds=seconds if seconds > 0 else None)
 

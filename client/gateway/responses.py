@@ -1,72 +1,26 @@
 """The request of OpenAI's /v1/responses. Nothing is stored, so each brings its whole history."""
 
-from collections.abc import Iterator
-from typing import Any, Literal
+from contextlib import suppress
+from typing import Any
 
 from msgspec import Struct, field
 
 from pyrite.client.gateway.body import Body, Limit
-from pyrite.client.gateway.conversation import (
+from pyrite.client.gateway.conversation import ROLES, Conversation, newest, unknown_role
+from pyrite.client.gateway.decoding import Json, convert
+from pyrite.client.gateway.options import (
     LEVELS,
-    Content,
     Effort,
     Format,
     ToolMode,
     answer_schema,
-    text_of,
-    tool_call,
+    reasoning_level,
 )
-from pyrite.client.gateway.decoding import Json, convert
+from pyrite.client.gateway.parts import describe, left_out, lines, string
+from pyrite.client.gateway.responses_tools import ToolSpec, flat_name, offered
 from pyrite.client.gateway.unsupported import unsupported
-from pyrite.shared.requests import Chat, Generate, Tool, ToolCall, Turn
-
-# A custom tool takes free text, and models call only functions: it becomes one of one string.
-CUSTOM_PARAMETERS = {
-    "type": "object",
-    "properties": {"input": {"type": "string"}},
-    "required": ["input"],
-}
-
-
-class Named(Struct):
-    type: str
-    name: str = ""
-    namespace: str | None = None
-
-    @property
-    def flat_name(self) -> str:
-        """The name that the model sees, since templates know no namespaces."""
-        return f"{self.namespace}__{self.name}" if self.namespace else self.name
-
-
-class ToolSpec(Named):
-    description: str = ""
-    parameters: Json = {}
-    format: Json = {}
-    tools: list[Json] = []
-
-    def tool(self) -> Tool:
-        description = self.description
-        if self.type == "function":
-            return Tool(self.flat_name, description, self.parameters)
-        if grammar := self.format.get("definition"):
-            description += f"\n`input` must follow this grammar:\n{grammar}"
-        return Tool(self.flat_name, description, CUSTOM_PARAMETERS)
-
-
-class Item(Named):
-    type: str = "message"
-    role: Literal["system", "developer", "user", "assistant"] = "user"
-    content: Content = ""
-    summary: Content = ""
-    call_id: str = ""
-    arguments: str = ""
-    input: str = ""
-    output: Content = ""
-
-    def call(self) -> ToolCall:
-        arguments = self.arguments if self.type == "function_call" else {"input": self.input}
-        return tool_call(self.call_id, self.flat_name, arguments)
+from pyrite.shared.errors import PyriteError
+from pyrite.shared.requests import Chat, Generate
 
 
 class TextOptions(Struct):
@@ -78,7 +32,7 @@ class Reasoning(Struct):
 
 
 class ResponsesBody(Body, kw_only=True):
-    input: str | list[Json]
+    input: str | list[Any]
     instructions: str | None = None
     tools: list[Json] = []
     tool_choice: ToolMode | Json = "auto"
@@ -95,70 +49,107 @@ class ResponsesBody(Body, kw_only=True):
             raise unsupported("a stored `prompt`", "Send its text as `instructions`.")
         if "message.output_text.logprobs" in self.include:
             raise unsupported("logprobs on this route", "Use /v1/chat/completions.")
-        turns = [Turn("system", self.instructions)] if self.instructions else []
-        items = [{"content": self.input}] if isinstance(self.input, str) else self.input
-        for index, fields in enumerate(items):
-            _add_item(turns, fields, f"input[{index}]")
+        conversation = self._conversation()
+        effort = self._setting("reasoning", "effort", Reasoning).effort
         chat = Chat(
-            turns,
-            [spec.tool() for spec in self.callable_tools()],
+            conversation.turns(),
+            [spec.tool(name, conversation.room) for name, spec in self.callable_tools().items()],
             *self._choice(),
             self.parallel_tool_calls,
-            LEVELS.get(self.reasoning.effort),
+            reasoning_level(LEVELS.get(effort), self.chat_template_kwargs),
+            variables=self.chat_template_kwargs,
         )
-        wanted = self.text.format
+        wanted = self._setting("text", "format", TextOptions).format
         schema = answer_schema(wanted.type, wanted.schema)
         return self.generate(chat, max_tokens=self.max_output_tokens, json_schema=schema)
 
-    def callable_tools(self) -> list[ToolSpec]:
-        return list(_flatten(self.tools, None))
+    def callable_tools(self) -> dict[str, ToolSpec]:
+        return offered(self.tools, self._items())
+
+    def _items(self) -> list[Any]:
+        return [{"content": self.input}] if isinstance(self.input, str) else self.input
+
+    def _conversation(self) -> Conversation:
+        conversation, items = Conversation(), self._items()
+        if self.instructions:
+            conversation.message("system", self.instructions)
+        roles = [_role(item) for item in items]
+        if items and _kind(items[-1]) in ("item_reference", ""):
+            raise unsupported(
+                "a last item that is an item_reference or no object", "Send it whole."
+            )
+        if items and _kind(items[-1]) == "message" and roles[-1] not in ROLES:
+            raise unknown_role(f"input[{len(items) - 1}]")
+        first_new = newest(roles)
+        for place, item in enumerate(items):
+            _add_item(conversation, item, roles[place], place >= first_new)
+        return conversation
+
+    def _setting(self, name: str, key: str, kind: type) -> Any:
+        """The request's own, unless an item of the history has changed it in a way we know."""
+        setting = getattr(self, name)
+        for item in self._items():
+            if _kind(item) == "configuration_update" and isinstance(item.get(name), dict):
+                with suppress(PyriteError):
+                    update: Any = convert(item[name], kind)
+                    if isinstance(update, TextOptions):
+                        answer_schema(update.format.type, update.format.schema)
+                    setting = update if key in item[name] else setting
+        return setting
 
     def _choice(self) -> tuple[ToolMode, str]:
         if isinstance(self.tool_choice, str):
             return self.tool_choice, ""
-        choice = convert(self.tool_choice, Named, "tool_choice")
-        if choice.type not in ("function", "custom") or not choice.name:
+        name = flat_name(self.tool_choice)
+        if self.tool_choice.get("type") not in ("function", "custom") or not name:
             raise unsupported("this `tool_choice`", "Use auto, none, required or one function.")
-        return "required", choice.flat_name
+        return "required", name
 
 
-def _flatten(tools: list[Json], namespace: str | None) -> Iterator[ToolSpec]:
-    """Leaves out the tools that OpenAI would run itself, such as web search."""
-    for fields in tools:
-        if fields.get("type") in ("function", "custom", "namespace"):
-            spec = convert(fields | {"namespace": namespace}, ToolSpec, "tool")
-            if not spec.name:
-                raise unsupported("a tool with no `name`", "Put it beside `type` on this route.")
-            yield from _flatten(spec.tools, spec.flat_name) if spec.type == "namespace" else [spec]
+def _kind(item: Any) -> str:
+    if not isinstance(item, dict):
+        return ""
+    untyped = "message" if "content" in item or "role" in item else "item_reference"
+    return string(item, "type") or untyped
 
 
-def _add_item(turns: list[Turn], fields: Json, where: str) -> None:
-    match fields.get("type") or ("message" if "content" in fields else "item_reference"):
-        case "message":
-            item = convert(fields, Item, where)
-            if item.role == "assistant":
-                turn = _assistant(turns)
-                turn.content += ("\n" if turn.content else "") + text_of(item.content)
-            else:
-                role = "system" if item.role == "developer" else item.role
-                turns.append(Turn(role, text_of(item.content)))
-        case "reasoning":
-            item = convert(fields, Item, where)
-            if reasoning := text_of(item.content or item.summary):
-                _assistant(turns).reasoning += reasoning
-        case "function_call" | "custom_tool_call":
-            _assistant(turns).tool_calls.append(convert(fields, Item, where).call())
-        case "function_call_output" | "custom_tool_call_output":
-            item = convert(fields, Item, where)
-            turns.append(Turn("tool", text_of(item.output, True), tool_call_id=item.call_id))
-        case kind:
-            raise unsupported(
-                f"{kind!r:.40} items", "Send the messages, calls and outputs themselves."
-            )
+def _role(item: Any) -> str:
+    """Who speaks in an item. It is empty for one that only informs or sets something up."""
+    kind = _kind(item)
+    if kind == "message":
+        return string(item, "role") or "user"
+    if kind.endswith("_output"):
+        return "tool"
+    return "assistant" if kind.endswith("_call") or kind in ("reasoning", "program") else ""
 
 
-def _assistant(turns: list[Turn]) -> Turn:
-    """Reasoning, text and calls are separate items here, and one turn in a template."""
-    if not turns or turns[-1].role != "assistant":
-        turns.append(Turn("assistant"))
-    return turns[-1]
+def _add_item(conversation: Conversation, item: Any, role: str, is_new: bool) -> None:
+    kind, call_id = _kind(item), string(item, "call_id")
+    if kind == "reasoning":
+        if any(thoughts := list(lines(item.get("content") or item.get("summary")))):
+            conversation.resume_assistant()
+            conversation.think(thoughts)
+    elif role == "assistant":
+        conversation.resume_assistant()
+        _add_assistants(conversation, kind, item)
+    elif kind == "message":
+        conversation.message(role, item.get("content"), is_new, call_id)
+    elif role == "tool":
+        conversation.result(call_id, item.get("output", item.get("result")))
+    elif kind and item.get("content"):  # such as a message from another agent
+        conversation.message(string(item, "author") or kind, item["content"])
+    elif "compaction" in kind and item.get("encrypted_content"):
+        conversation.message("user", left_out(kind))
+
+
+def _add_assistants(conversation: Conversation, kind: str, item: Json) -> None:
+    call_id = string(item, "call_id")
+    if kind == "message":
+        conversation.write(lines(item.get("content")))
+    elif kind == "function_call":
+        conversation.call(call_id, flat_name(item), item.get("arguments"))
+    elif kind == "custom_tool_call":
+        conversation.call(call_id, flat_name(item), {"input": item.get("input") or ""})
+    else:  # a tool that the vendor defines, whose result may be in the same item
+        conversation.write([describe(kind, item)])
+        conversation.write(lines(item.get("output")))

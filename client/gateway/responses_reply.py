@@ -36,7 +36,7 @@ class ResponsesReply(BlockReply[ResponsesBody]):
 
     def __init__(self, body: ResponsesBody, model: str) -> None:
         super().__init__(body, model)
-        self._tools = {spec.flat_name: spec for spec in body.callable_tools()}
+        self._tools = body.callable_tools()
         self._sequence = itertools.count()
         self._tokens = self._reasoning_tokens = 0
         self._cut: Block | None = None  # the block in which the tokens ran out
