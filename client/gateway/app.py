@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
@@ -15,10 +16,15 @@ from starlette.routing import Route
 from pyrite.client.gateway.body import Body
 from pyrite.client.gateway.chat import ChatBody, ChatReply
 from pyrite.client.gateway.completions import CompletionBody, CompletionReply
-from pyrite.client.gateway.decoding import Json, convert, read_json
+from pyrite.client.gateway.connection import Accounting
+from pyrite.client.gateway.counting import Counter
+from pyrite.client.gateway.decoding import Json, convert
 from pyrite.client.gateway.errors import error_response
+from pyrite.client.gateway.generation import Generation
 from pyrite.client.gateway.guard import guards
 from pyrite.client.gateway.infill import InfillBody, InfillReply
+from pyrite.client.gateway.intake import read
+from pyrite.client.gateway.ledger import Ledger
 from pyrite.client.gateway.messages import MessagesBody
 from pyrite.client.gateway.messages_reply import MessagesReply
 from pyrite.client.gateway.metrics import Metrics, is_healthy
@@ -26,10 +32,9 @@ from pyrite.client.gateway.relay import Relay
 from pyrite.client.gateway.reply import Reply
 from pyrite.client.gateway.responses import ResponsesBody
 from pyrite.client.gateway.responses_reply import ResponsesReply
-from pyrite.client.gateway.service import Service
+from pyrite.client.gateway.service import Exchange, Service
 from pyrite.client.gateway.unsupported import refuse_unsupported
 from pyrite.shared.errors import PyriteError
-from pyrite.shared.events import Tokens
 from pyrite.shared.requests import Tokenize
 from pyrite.shared.settings import Settings
 
@@ -44,8 +49,8 @@ PROTOCOLS: dict[str, tuple[type[Body], type[Reply[Any]]]] = {
 B = TypeVar("B", bound=Body)
 
 
-def build_app(service: Service, settings: Settings) -> Starlette:
-    api = Endpoints(service)
+def build_app(service: Service, settings: Settings, ledger: Ledger) -> Starlette:
+    api = Endpoints(service, ledger)
     routes = [
         Route(path, partial(api.generate, *kinds), methods=["POST"])
         for path, kinds in PROTOCOLS.items()
@@ -61,24 +66,35 @@ def build_app(service: Service, settings: Settings) -> Starlette:
     handlers: dict[Any, Any] = dict.fromkeys(
         (PyriteError, HTTPException, ClientDisconnect, Exception), _refuse
     )
-    return Starlette(routes=routes, middleware=guards(settings), exception_handlers=handlers)
+    middleware = [*guards(settings), Middleware(Accounting, ledger)]
+    return Starlette(routes=routes, middleware=middleware, exception_handlers=handlers)
 
 
 class Endpoints:
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: Service, ledger: Ledger) -> None:
         self.service = service
+        self.counter = Counter(service, ledger)
         self.metrics = Metrics()
 
     async def generate(self, kind: type[B], reply: type[Reply[B]], request: Request) -> Response:
-        body = await _read(request, kind)
-        generate = body.request()
         model = await self.service.model()
-        return Relay(self.service, self.metrics, generate, reply(body, model), body.stream)
+
+        def translate(fields: Json) -> tuple[Exchange, Reply[B], bool]:
+            body = _body(fields, kind)
+            generate = body.request()
+            return Exchange(generate, self.service.home), reply(body, model), generate.echo
+
+        exchange, answer, echo = await read(request, translate)
+        generation = Generation(exchange, answer, request.state.account, echo)
+        return Relay(generation, self.metrics, self.service.stopping)
 
     async def count_tokens(self, request: Request) -> Response:
-        body = await _read(request, MessagesBody)
-        answer = await self.service.ask(Tokenize(body.chat()), Tokens)
-        return JSONResponse({"input_tokens": len(answer.tokens)})
+        def translate(fields: Json) -> Exchange:
+            return Exchange(Tokenize(_body(fields, MessagesBody).chat()), self.service.home)
+
+        exchange = await read(request, translate)
+        count = await self.counter.count(exchange, request.state.account)
+        return JSONResponse({"input_tokens": count})
 
     async def models(self, request: Request) -> Response:
         card = await self._card()
@@ -122,8 +138,7 @@ class Endpoints:
         }
 
 
-async def _read(request: Request, kind: type[B]) -> B:
-    fields = await read_json(request)
+def _body(fields: Json, kind: type[B]) -> B:
     refuse_unsupported(fields)
     return convert(fields, kind)
 

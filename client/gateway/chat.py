@@ -10,12 +10,13 @@ from pyrite.client.gateway.body import Alternatives, Limit
 from pyrite.client.gateway.choices import ChoiceBody, ChoiceReply, token_text
 from pyrite.client.gateway.conversation import Conversation, with_roles
 from pyrite.client.gateway.decoding import Json, convert
+from pyrite.client.gateway.encoding import Lazy, lazy_list
 from pyrite.client.gateway.offer import Offer
 from pyrite.client.gateway.options import LEVELS, Effort, ToolMode, reasoning_level
 from pyrite.client.gateway.parts import describe, lines, listed, string
 from pyrite.client.gateway.unsupported import unsupported
 from pyrite.shared.errors import PyriteError
-from pyrite.shared.events import Candidate, Delta
+from pyrite.shared.events import Candidate, Delta, TokenLogprobs
 from pyrite.shared.requests import Chat, Generate, Tool, ToolCall
 
 
@@ -116,28 +117,39 @@ class ChatReply(ChoiceReply[ChatBody]):
 
     def __init__(self, body: ChatBody, model: str) -> None:
         super().__init__(body, model)
+        self._logprobs = body.logprobs
         self._calls_sent = 0
 
     def start(self, prompt_tokens: int) -> Iterator[Json]:
         yield self.chunk({"delta": {"role": "assistant", "content": ""}})
 
-    def content(self, delta: Delta, streamed: bool) -> Json:
-        calls = [_call(call) for call in delta.tool_calls]
-        if streamed:
-            calls = [{"index": i, **call} for i, call in enumerate(calls, self._calls_sent)]
-            self._calls_sent += len(calls)
-        fields = {"content": delta.text, "reasoning_content": delta.reasoning, "tool_calls": calls}
-        message: Json = {name: value for name, value in fields.items() if value}
-        if not streamed:
-            message = {"role": "assistant", "content": None if calls else "", **message}
-        content: Json = {"delta" if streamed else "message": message}
-        if self.body.logprobs and (delta.logprobs or not streamed):
-            entries = [
-                _token(entry.chosen) | {"top_logprobs": [_token(token) for token in entry.top]}
-                for entry in delta.logprobs
-            ]
-            content["logprobs"] = {"content": entries, "refusal": None}
+    def content(self, delta: Delta) -> Json:
+        numbered = enumerate(delta.tool_calls, self._calls_sent)
+        calls = [{"index": index, **_call(call)} for index, call in numbered]
+        self._calls_sent += len(calls)
+        content = {"delta": _message(delta.text, delta.reasoning, calls)}
+        if self._logprobs and delta.logprobs:
+            content["logprobs"] = {"content": list(map(_entry, delta.logprobs)), "refusal": None}
         return content
+
+    def whole_content(self, text: str | Lazy, reasoning: str | Lazy, calls: list[ToolCall]) -> Json:
+        message = _message(text, reasoning, list(map(_call, calls)))
+        content = {"message": {"role": "assistant", "content": None if calls else "", **message}}
+        if self._logprobs:
+            content["logprobs"] = {
+                "content": lazy_list(map(_entry, self.scores())),
+                "refusal": None,
+            }
+        return content
+
+
+def _message(text: str | Lazy, reasoning: str | Lazy, calls: list[Json]) -> Json:
+    fields = {"content": text, "reasoning_content": reasoning, "tool_calls": calls}
+    return {name: value for name, value in fields.items() if value}
+
+
+def _entry(entry: TokenLogprobs) -> Json:
+    return _token(entry.chosen) | {"top_logprobs": [_token(token) for token in entry.top]}
 
 
 def _call(call: ToolCall) -> Json:

@@ -7,9 +7,12 @@ from msgspec import Struct, field
 
 from pyrite.client.gateway.body import Body
 from pyrite.client.gateway.decoding import Json
+from pyrite.client.gateway.encoding import Lazy, Text
 from pyrite.client.gateway.options import answer_schema
-from pyrite.client.gateway.reply import Reply
-from pyrite.shared.events import Candidate, Delta, Done
+from pyrite.client.gateway.reply import Reply, kept_bytes
+from pyrite.client.gateway.spool import Spool
+from pyrite.shared.events import Candidate, Delta, Done, TokenLogprobs
+from pyrite.shared.requests import ToolCall
 
 
 class StreamOptions(Struct):
@@ -46,33 +49,45 @@ class ChoiceReply(Reply[B]):
 
     def __init__(self, body: B, model: str) -> None:
         super().__init__(body, model)
-        self.deltas: list[Delta] = []
+        self._include_usage = body.stream_options.include_usage
+        self._text, self._reasoning, self._scores = Text(), Text(), Spool()
+        self._calls: list[ToolCall] = []
 
-    def content(self, delta: Delta, streamed: bool) -> Json:
-        """The protocol's own fields of a choice."""
+    def content(self, delta: Delta) -> Json:
+        """The protocol's own fields of a choice in a stream."""
+        raise NotImplementedError
+
+    def whole_content(self, text: str | Lazy, reasoning: str | Lazy, calls: list[ToolCall]) -> Json:
+        """The same for the unstreamed answer, whose logprobs are in `scores`."""
         raise NotImplementedError
 
     def add(self, delta: Delta) -> Iterator[Json]:
         if delta.text or delta.reasoning or delta.tool_calls or delta.logprobs:
-            self.deltas.append(delta)
-            yield self.chunk(self.content(delta, streamed=True))
+            yield self.chunk(self.content(delta))
+
+    def keep(self, delta: Delta) -> None:
+        self._text.add(delta.text)
+        self._reasoning.add(delta.reasoning)
+        self._calls += delta.tool_calls
+        before = self._scores.nbytes
+        if delta.logprobs:
+            self._scores.put(Delta(logprobs=delta.logprobs))
+        self.nbytes += kept_bytes(delta) + self._scores.nbytes - before
+
+    def scores(self) -> Iterator[TokenLogprobs]:
+        return (entry for delta in self._scores for entry in delta.logprobs)
 
     def keep_alive(self) -> Json:
-        return self.chunk(self.content(Delta(), streamed=True))
+        return self.chunk(self.content(Delta()))
 
     def finish(self, done: Done) -> Iterator[Json]:
-        yield self.chunk(self.content(Delta(), streamed=True), done.finish_reason)
-        if self.body.stream_options.include_usage:
+        yield self.chunk(self.content(Delta()), done.finish_reason)
+        if self._include_usage:
             yield self.chunk({}) | {"choices": [], "usage": _usage(done)}
 
     def whole(self, done: Done) -> Json:
-        joined = Delta(
-            "".join(delta.text for delta in self.deltas),
-            "".join(delta.reasoning for delta in self.deltas),
-            [call for delta in self.deltas for call in delta.tool_calls],
-            [entry for delta in self.deltas for entry in delta.logprobs],
-        )
-        chunk = self.chunk(self.content(joined, streamed=False), done.finish_reason)
+        content = self.whole_content(self._text.value(), self._reasoning.value(), self._calls)
+        chunk = self.chunk(content, done.finish_reason)
         return chunk | {"object": self.whole_object, "usage": _usage(done)}
 
     def chunk(self, content: Json, finish_reason: str | None = None) -> Json:

@@ -1,15 +1,17 @@
 """OpenAI's /v1/completions."""
 
 import codecs
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from pyrite.client.gateway.body import Alternatives, Limit
 from pyrite.client.gateway.choices import ChoiceBody, ChoiceReply, token_text
 from pyrite.client.gateway.decoding import Json
+from pyrite.client.gateway.encoding import Lazy, lazy_list
 from pyrite.client.gateway.unsupported import unsupported
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.events import Delta, TokenLogprobs
-from pyrite.shared.requests import Generate, Infill, Raw
+from pyrite.shared.requests import Generate, Infill, Raw, ToolCall
 
 
 class CompletionBody(ChoiceBody, kw_only=True):
@@ -50,20 +52,30 @@ class CompletionReply(ChoiceReply[CompletionBody]):
 
     def __init__(self, body: CompletionBody, model: str) -> None:
         super().__init__(body, model)
+        self._logprobs = body.logprobs is not False
         self._offsets = _Offsets()
 
-    def content(self, delta: Delta, streamed: bool) -> Json:
-        if self.body.logprobs is False:
-            return {"text": delta.text}
-        offsets = self._offsets if streamed else _Offsets()
-        chosen = [entry.chosen for entry in delta.logprobs]
+    def content(self, delta: Delta) -> Json:
+        return self._content(delta.text, lambda: delta.logprobs, list)
+
+    def whole_content(self, text: str | Lazy, reasoning: str | Lazy, calls: list[ToolCall]) -> Json:
+        return self._content(text, self.scores, lazy_list)
+
+    def _content(
+        self,
+        text: str | Lazy,
+        scores: Callable[[], Iterable[TokenLogprobs]],
+        array: Callable[[Iterable[Any]], Any],
+    ) -> Json:
+        if not self._logprobs:
+            return {"text": text}
         logprobs = {
-            "tokens": [token_text(token) for token in chosen],
-            "token_logprobs": [token.logprob for token in chosen],
-            "top_logprobs": [_alternatives(entry) for entry in delta.logprobs],
-            "text_offset": [offsets.advance(token.piece) for token in chosen],
+            "tokens": array(token_text(entry.chosen) for entry in scores()),
+            "token_logprobs": array(entry.chosen.logprob for entry in scores()),
+            "top_logprobs": array(map(_alternatives, scores())),
+            "text_offset": array(self._offsets.advance(entry.chosen.piece) for entry in scores()),
         }
-        return {"text": delta.text, "logprobs": logprobs}
+        return {"text": text, "logprobs": logprobs}
 
 
 class _Offsets:

@@ -74,9 +74,11 @@ class Conversation:
         """Only an assistant's call with a name can go through a template. Others become text."""
         if not name or self._drafts[-1].role != "assistant":
             return self.write([describe("call", {"name": name, "arguments": arguments})])
-        self.room.take(len(name) + size_of(arguments))
+        self.room.take(len(name) + (size := size_of(arguments)))
         if arguments is not None and not isinstance(arguments, str):
-            arguments = msgspec.json.encode(arguments).decode()
+            data = msgspec.json.encode(arguments)
+            self.room.take(len(data) - size)  # escapes make it longer
+            arguments = data.decode()
         self._drafts[-1].calls.append(ToolCall(id, name, arguments or "{}"))
         self._called = True
 

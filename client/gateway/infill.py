@@ -8,7 +8,8 @@ from msgspec import Meta, Struct
 
 from pyrite.client.gateway.body import LARGEST, Body
 from pyrite.client.gateway.decoding import Json
-from pyrite.client.gateway.reply import Reply
+from pyrite.client.gateway.encoding import Lazy, Text
+from pyrite.client.gateway.reply import Reply, kept_bytes
 from pyrite.client.gateway.sizes import Room
 from pyrite.shared.events import Delta, Done
 from pyrite.shared.requests import Generate, Infill
@@ -39,11 +40,17 @@ class InfillBody(Body, kw_only=True):
 class InfillReply(Reply[InfillBody]):
     def __init__(self, body: InfillBody, model: str) -> None:
         super().__init__(body, model)
-        self._pieces: list[str] = []
+        self._text = Text()
+        shape = self._result("", Done("stop", 0, 0, 0, 0.0, 0.0))
+        paths = dict.fromkeys(path for path in body.response_fields if len(path) < 64)
+        self._paths = [path for path in paths if _lookup(shape, path) is not None]
+
+    def keep(self, delta: Delta) -> None:
+        self._text.add(delta.text)
+        self.nbytes += kept_bytes(delta)
 
     def add(self, delta: Delta) -> Iterator[Json]:
         if delta.text:
-            self._pieces.append(delta.text)
             yield {"content": delta.text, "stop": False}
 
     def keep_alive(self) -> Json:
@@ -53,11 +60,10 @@ class InfillReply(Reply[InfillBody]):
         yield self._result("", done)
 
     def whole(self, done: Done) -> Json:
-        result = self._result("".join(self._pieces), done)
-        picked = {path: _lookup(result, path) for path in self.body.response_fields}
-        return {path: value for path, value in picked.items() if value is not None} or result
+        result = self._result(self._text.value(), done)
+        return {path: _lookup(result, path) for path in self._paths} or result
 
-    def _result(self, content: str, done: Done) -> Json:
+    def _result(self, content: str | Lazy, done: Done) -> Json:
         word = done.stop or ""
         ended = "limit" if done.finish_reason == "length" else "word" if word else "eos"
         return {

@@ -60,11 +60,11 @@ class MessagesReply(BlockReply[MessagesBody]):
 
 def _content(block: Block) -> Json:
     if call := block.call:
-        arguments = msgspec.json.decode(block.text or "{}")
+        arguments = msgspec.json.decode(str(block.text) or "{}")
         return {"type": "tool_use", "id": call.id, "name": call.name, "input": arguments}
     if block.kind == "reasoning":
-        return {"type": "thinking", "thinking": block.text, "signature": ""}
-    return {"type": "text", "text": block.text}
+        return {"type": "thinking", "thinking": block.text.value(), "signature": ""}
+    return {"type": "text", "text": block.text.value()}
 
 
 def _ending(done: Done) -> Json:

@@ -4,7 +4,10 @@ import itertools
 import re
 from typing import Generic, TypeVar
 
+from pyrite.shared.errors import PyriteError
+
 T = TypeVar("T")
+MAX_TOOLS = 10_000
 _PLAIN_NAME = re.compile(r"[\w.:/-]+")
 
 
@@ -20,6 +23,11 @@ class Offer(Generic[T]):
         """A tool that is offered twice keeps its first place and takes its last definition."""
         self._tools[name] = tool, namespace
         self.switch(name, on=True)
+        if len(self._tools) > MAX_TOOLS:
+            raise PyriteError(
+                f"The prompt is too long: it has over {MAX_TOOLS:,} tools. Offer fewer.",
+                "context_length",
+            )
 
     def add_from_history(self, name: str, tool: T, namespace: str = "") -> None:
         """Skips a name that the worker might refuse, as it would then refuse the whole thread."""

@@ -42,7 +42,7 @@ def answer_schema(kind: str, schema: Json | None) -> Json | None:
     if kind == "json_object":
         return schema or {"type": "object"}
     if kind != "json_schema":
-        raise unsupported(f"the format {kind!r:.40}", "Use text, json_object or json_schema.")
+        raise unsupported(f"the format {kind[:40]!r}", "Use text, json_object or json_schema.")
     if schema is None:
         raise PyriteError("The json_schema format needs a `schema`. Add one.")
     return schema

@@ -1,7 +1,8 @@
 """How the service's events become one protocol's answer.
 
-A reply is fed the same events whether or not it is streamed. Streamed, the client gets what
-each step returns; unstreamed, it gets `whole`, which is built from the same state.
+Streamed, the client gets the events that `start`, `add` and `finish` return. Unstreamed, the same
+deltas go to `keep`, and it gets `whole`. A reply copies what it needs of the request, which may be
+large, and counts in `nbytes` all that it keeps.
 """
 
 import secrets
@@ -10,17 +11,24 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, TypeVar
 
-import msgspec
-
+from pyrite.client.gateway.body import Body
 from pyrite.client.gateway.decoding import Json
+from pyrite.client.gateway.encoding import Text, pieces
 from pyrite.shared.events import Delta, Done
 from pyrite.shared.requests import ToolCall
 
-B = TypeVar("B")
+B = TypeVar("B", bound=Body)
+BLOCK_BYTES = 2048  # a block's or a call's objects, and those that show it in the last event
 
 
 def new_id(prefix: str) -> str:
     return prefix + secrets.token_hex(12)
+
+
+def kept_bytes(delta: Delta) -> int:
+    """For its text and calls. A call's arguments are decoded for some protocols."""
+    calls = sum(BLOCK_BYTES + 16 * len(call.arguments) for call in delta.tool_calls)
+    return calls + 2 * len((delta.text + delta.reasoning).encode())
 
 
 class Reply(Generic[B]):
@@ -29,7 +37,8 @@ class Reply(Generic[B]):
     trailer = b""
 
     def __init__(self, body: B, model: str) -> None:
-        self.body = body
+        self.stream = body.stream
+        self.nbytes = 0
         self.model = model
         self.id = new_id(self.id_prefix)
         self.created = int(time.time())
@@ -39,6 +48,10 @@ class Reply(Generic[B]):
 
     def add(self, delta: Delta) -> Iterator[Json]:
         raise NotImplementedError
+
+    def keep(self, delta: Delta) -> None:
+        """This is enough for a protocol whose `add` keeps the answer."""
+        list(self.add(delta))
 
     def keep_alive(self) -> Json:
         """An event that changes nothing. Some clients ignore comments and some fail on them."""
@@ -54,25 +67,18 @@ class Reply(Generic[B]):
     def whole(self, done: Done) -> Json:
         raise NotImplementedError
 
-    def frame(self, event: Json) -> bytes:
-        name = f"event: {event['type']}\n".encode() if self.named_events else b""
-        # Some clients split lines as Python's `splitlines` does, which JSON does not expect.
-        data = msgspec.json.encode(event)
-        for separator in "\x85\u2028\u2029":
-            data = data.replace(separator.encode(), b"\\u%04x" % ord(separator))
-        return b"%bdata: %b\n\n" % (name, data)
+    def frame(self, event: Json) -> Iterator[bytes]:
+        yield f"event: {event['type']}\ndata: ".encode() if self.named_events else b"data: "
+        yield from pieces(event)
+        yield b"\n\n"
 
 
 @dataclass
 class Block:
     kind: Literal["reasoning", "text", "call"]
     call: ToolCall | None = None
-    pieces: list[str] = field(default_factory=list)
+    text: Text = field(default_factory=Text)
     id: str = field(default_factory=lambda: new_id(""))
-
-    @property
-    def text(self) -> str:
-        return "".join(self.pieces)
 
 
 class BlockReply(Reply[B]):
@@ -86,8 +92,9 @@ class BlockReply(Reply[B]):
         self._open = False
 
     def add(self, delta: Delta) -> Iterator[Json]:
-        pieces: list[tuple[Any, str]] = [("reasoning", delta.reasoning), ("text", delta.text)]
-        for kind, piece in pieces:
+        self.nbytes += kept_bytes(delta)
+        texts: list[tuple[Any, str]] = [("reasoning", delta.reasoning), ("text", delta.text)]
+        for kind, piece in texts:
             if piece:
                 if not self._open or self.blocks[-1].kind != kind:
                     yield from self._begin(Block(kind))
@@ -105,11 +112,12 @@ class BlockReply(Reply[B]):
     def _begin(self, block: Block) -> Iterator[Json]:
         yield from self.end_block()
         self.blocks.append(block)
+        self.nbytes += BLOCK_BYTES
         self._open = True
         yield from self.opened(len(self.blocks) - 1, block)
 
     def _extend(self, piece: str) -> Json:
-        self.blocks[-1].pieces.append(piece)
+        self.blocks[-1].text.add(piece)
         return self.extended(len(self.blocks) - 1, self.blocks[-1], piece)
 
     def opened(self, index: int, block: Block) -> Iterator[Json]:

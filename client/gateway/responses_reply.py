@@ -5,12 +5,16 @@ from collections.abc import Iterator
 from typing import Any
 
 import msgspec
+from starlette.exceptions import HTTPException
 
 from pyrite.client.gateway.decoding import Json
+from pyrite.client.gateway.encoding import Lazy, encode, verbatim
 from pyrite.client.gateway.reply import Block, BlockReply
 from pyrite.client.gateway.responses import ResponsesBody
+from pyrite.client.gateway.sizes import size_of
 from pyrite.shared.events import Delta, Done
 from pyrite.shared.requests import ToolCall
+from pyrite.shared.upload import MAX_REQUEST_BYTES
 
 # For each type of item: the stem of its events' names, and the field that holds its text.
 STREAMS = {
@@ -36,7 +40,20 @@ class ResponsesReply(BlockReply[ResponsesBody]):
 
     def __init__(self, body: ResponsesBody, model: str) -> None:
         super().__init__(body, model)
-        self._tools = body.callable_tools()
+        self._tools = {
+            name: (spec.type, spec.name, spec.namespace)
+            for name, spec in body.callable_tools().items()
+            if spec.namespace or spec.type == "custom"
+        }
+        echoed = {name: getattr(body, name) for name in ECHOED}
+        if size_of(echoed) > MAX_REQUEST_BYTES:
+            raise HTTPException(
+                413, "The request's `tools` and `metadata` are too large. Send less."
+            )
+        encoded = {name: encode(value) for name, value in echoed.items()}
+        self._echoed = {name: verbatim(data) for name, data in encoded.items()}
+        self.nbytes += sum(map(len, encoded.values()))
+        self.nbytes += sum(400 + 8 * len(name) for name in self._tools)
         self._sequence = itertools.count()
         self._tokens = self._reasoning_tokens = 0
         self._cut: Block | None = None  # the block in which the tokens ran out
@@ -69,14 +86,13 @@ class ResponsesReply(BlockReply[ResponsesBody]):
     def closed(self, index: int, block: Block) -> Iterator[Json]:
         item = self._item(block)
         stem, name = STREAMS[item["type"]]
-        yield self._about(f"{stem}.done", index, item, **{name: item.get(name, block.text)})
+        yield self._about(f"{stem}.done", index, item, **{name: item.get(name, block.text.value())})
         if not block.call:
             yield self._about("content_part.done", index, item, part=item["content"][0])
         yield self._event("output_item.done", output_index=index, item=item)
 
     def finish(self, done: Done) -> Iterator[Json]:
-        if done.finish_reason == "length" and self.blocks and not self.blocks[-1].call:
-            self._cut = self.blocks[-1]
+        self._note_cut(done)
         yield from self.end_block()
         response = self.whole(done)
         yield self._event(response["status"], response=response)
@@ -89,6 +105,7 @@ class ResponsesReply(BlockReply[ResponsesBody]):
         return self._event("failed", response=response, error=cause)
 
     def whole(self, done: Done) -> Json:
+        self._note_cut(done)
         cut = done.finish_reason == "length"
         reasoning_tokens = min(self._reasoning_tokens, done.completion_tokens)
         return self._response("incomplete" if cut else "completed") | {
@@ -106,6 +123,10 @@ class ResponsesReply(BlockReply[ResponsesBody]):
             },
         }
 
+    def _note_cut(self, done: Done) -> None:
+        if done.finish_reason == "length" and self.blocks and not self.blocks[-1].call:
+            self._cut = self.blocks[-1]
+
     def _response(self, status: str) -> Json:
         return {
             "id": self.id,
@@ -118,10 +139,10 @@ class ResponsesReply(BlockReply[ResponsesBody]):
             "output": [],
             "store": False,
             "truncation": "disabled",
-        } | {name: getattr(self.body, name) for name in ECHOED}
+        } | self._echoed
 
-    def _item(self, block: Block, text: str | None = None) -> Json:
-        text = block.text if text is None else text
+    def _item(self, block: Block, text: str | Lazy | None = None) -> Json:
+        text = block.text.value() if text is None else text
         status = {"status": "incomplete" if block is self._cut else "completed"}
         if block.call:
             return {"id": f"fc_{block.id}", **status, **self._call(block.call)}
@@ -134,11 +155,9 @@ class ResponsesReply(BlockReply[ResponsesBody]):
         return {**item, **status, "content": [part]}
 
     def _call(self, call: ToolCall) -> Json:
-        spec = self._tools.get(call.name)
-        item = {"call_id": call.id, "name": spec.name if spec else call.name}
-        if spec and spec.namespace:
-            item["namespace"] = spec.namespace
-        if spec and spec.type == "custom":
+        kind, name, namespace = self._tools.get(call.name, ("function", call.name, ""))
+        item = {"call_id": call.id, "name": name} | ({"namespace": namespace} if namespace else {})
+        if kind == "custom":
             text = msgspec.json.decode(call.arguments).get("input")
             text = text if isinstance(text, str) else call.arguments
             return {"type": "custom_tool_call", **item, "input": text}

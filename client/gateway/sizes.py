@@ -8,14 +8,13 @@ from msgspec.structs import astuple
 
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.sizes import MiB
-
-MAX_PROMPT_BYTES = 4 * MiB
+from pyrite.shared.upload import MAX_REQUEST_BYTES
 
 
 def too_long() -> PyriteError:
     """An overflow and not a 413, because that is what makes an agent shorten its history."""
     return PyriteError(
-        f"The prompt is too long: its text and tools are over {MAX_PROMPT_BYTES // MiB} MiB. "
+        f"The prompt is too long: its text and tools are over {MAX_REQUEST_BYTES // MiB} MiB. "
         "Shorten it.",
         "context_length",
     )
@@ -39,7 +38,7 @@ class Room:
     """
 
     def __init__(self) -> None:
-        self._left = MAX_PROMPT_BYTES
+        self._left = MAX_REQUEST_BYTES
 
     def take(self, size: int) -> None:
         self._left -= size

@@ -12,7 +12,7 @@ import msgspec
 import pytest
 
 from pyrite.client.gateway.app import PROTOCOLS, build_app
-from pyrite.client.gateway.decoding import MAX_BYTES
+from pyrite.client.gateway.intake import MAX_BYTES
 from pyrite.daemon.dispatcher import MAX_REQUESTS
 from pyrite.shared.settings import Settings
 from support.running import wait_for
@@ -34,13 +34,14 @@ BODY = {
 SILENT = {"max_tokens": -1, "logit_bias": {"0": 100}, "temperature": 0}
 ROUTES = [
     (method, route.path.replace("{name:path}", "a/b"))
-    for route in build_app(None, SETTINGS).routes
+    for route in build_app(None, SETTINGS, None).routes
     for method in sorted(route.methods)
 ]
 IMPATIENT = (
-    "from pyrite.client.gateway import __main__, relay\n"
+    "from pyrite.client.gateway import ledger, relay, server\n"
+    "ledger.FREE_BYTES = 60 << 20\n"  # the daemon lends nothing to a gateway that is not its own
     "relay.KEEP_ALIVE_SECONDS = 0.1\n"
-    "__main__.main()"
+    "server.main()"
 )
 
 
@@ -51,12 +52,14 @@ def body_for(path, **fields):
 @contextmanager
 def gateway(env):
     """Started as the daemon starts it, but with keep-alives that a test can wait for."""
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        command = [sys.executable, "-c", IMPATIENT, str(listener.fileno())]
+    pulse, theirs = socket.socketpair()
+    with socket.create_server(("127.0.0.1", 0)) as listener, pulse, theirs:
+        socket.send_fds(pulse, [b"?"], [listener.fileno()])
+        command = [sys.executable, "-c", IMPATIENT, str(theirs.fileno()), "stranger", "0"]
         pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE}
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         with (
-            subprocess.Popen(command, env=env, pass_fds=[listener.fileno()], **pipes) as process,
+            subprocess.Popen(command, env=env, pass_fds=[theirs.fileno()], **pipes) as process,
             httpx2.Client(base_url=url, headers={"x-api-key": KEY}, timeout=60) as http,
         ):
             process.stdin.write(msgspec.json.encode(SETTINGS) + b"\n")

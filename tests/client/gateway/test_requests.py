@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from starlette.exceptions import HTTPException
 
 from pyrite.client.gateway.app import PROTOCOLS
-from pyrite.client.gateway.decoding import MAX_DEPTH, MAX_VALUES, convert, parse_object
+from pyrite.client.gateway.decoding import convert, parse_object
+from pyrite.client.gateway.survey import MAX_DEPTH, MAX_VALUES, WINDOW, survey
 from pyrite.client.gateway.unsupported import NEUTRAL, refuse_unsupported
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.requests import Infill, Raw, Sampling, Tool, ToolCall, Turn
@@ -35,6 +36,12 @@ JSON = st.recursive(
     ),
     max_leaves=8,
 )
+
+
+def parse(data):
+    data = memoryview(bytearray(data))
+    survey(data, most=1 << 30)
+    return parse_object(data)
 
 
 def translate(path, **fields):
@@ -229,9 +236,9 @@ def test_nesting_is_counted_exactly_whatever_the_strings_hold(value):
     value = {"a": value}
     while depth(value) < MAX_DEPTH:
         value = {"a": value}
-    assert parse_object(json.dumps(value).encode()) == value
+    assert parse(json.dumps(value).encode()) == value
     with pytest.raises(PyriteError, match="nested"):
-        parse_object(json.dumps({"a": value}).encode())
+        parse(json.dumps({"a": value}).encode())
 
 
 @pytest.mark.parametrize(
@@ -239,16 +246,24 @@ def test_nesting_is_counted_exactly_whatever_the_strings_hold(value):
 )
 def test_what_is_not_an_object_is_refused(data):
     with pytest.raises(PyriteError, match="not a JSON object"):
-        parse_object(data)
+        parse(data)
 
 
 def test_too_many_values_are_refused_before_they_are_built():
     with pytest.raises(HTTPException, match="values"):
-        parse_object(b'{"a":[' + b"{}," * MAX_VALUES + b"0]}")
+        parse(b'{"a":[' + b"{}," * MAX_VALUES + b"0]}")
 
 
 def test_half_an_emoji_becomes_the_replacement_character():
     for parts in itertools.product(["\ud83d", "\ude00", "\\", "ud83d!", "a"], repeat=4):
         text = "".join(parts)
         wanted = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-        assert parse_object(json.dumps({"text": text}).encode()) == {"text": wanted}
+        assert parse(json.dumps({"text": text}).encode()) == {"text": wanted}
+
+
+def test_the_edge_of_a_window_may_fall_anywhere():
+    text = '\ud83d\ude00\ud83d\\"\ude00[\ud83d\ud83d\ude00\\'
+    wanted = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    body = json.dumps({"text": text, "brackets": "[" * 99}).encode()
+    for shift in range(70):
+        assert parse(b" " * (WINDOW - shift) + body)["text"] == wanted

@@ -9,6 +9,7 @@ import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from support.outside import outside
 from support.running import wait_for
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # OpenAI's word on /v1/completions
@@ -227,3 +228,11 @@ def test_granite_tool_round_trip_and_schema_over_responses(granite_service):
     text = {"format": {"type": "json_schema", "name": "city", "schema": CITY}}
     answer = responses.create(input="What is the capital of France?", text=text, **GREEDY)
     assert json.loads(answer.output_text) == {"city": "Paris"}
+
+
+def test_other_peoples_ordinary_requests_are_served(clients, tiny_service):
+    cases = json.loads(outside("cases/requests.json").read_text())
+    plain = [case for case in cases if not {"response_format", "tool_choice"} & set(case["body"])]
+    url = tiny_service.url
+    statuses = {c["name"]: httpx2.post(url + c["path"], json=c["body"]).status_code for c in plain}
+    assert plain and statuses == dict.fromkeys(statuses, 200)
