@@ -124,6 +124,8 @@ PATTERNS = [{"pattern": "^x.*"}, {"pattern": r".*y\/$"}]
         ({"properties": {"never": {"not": {}}}}, {"other": 1}, {"never": 1}),
         ({"minimum": -1.7976931348623157e308, "maximum": 3.4e38}, -1.5e300, 3.5e38),
         ({"type": "integer", "maximum": 9007199254740991}, 9007199254740991, 9007199254740992),
+        ({"enum": [1e308, 1e23]}, 1e308, 1e307),
+        ({"minimum": 1e23, "maximum": 1e23}, 1e23, 1e22),
         (NUMBER | {"multipleOf": 0.01}, 19.99, 19.991),
         ({"$ref": "#/components/a~1b", "components": {"a/b": NUMBER}}, 1, "1"),
         ({"$ref": "#it", "$defs": {"a": NUMBER | {"$anchor": "it"}}}, 1, "1"),

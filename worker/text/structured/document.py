@@ -99,7 +99,7 @@ class Validator:
         try:
             # Without `offline`, a `$ref` could make it read a file or call a server.
             self._validator = jsonschema_rs.Draft202012Validator(
-                document.root,
+                _exactly(msgspec.json.encode(document.root)),
                 offline=True,
                 validate_formats=True,
                 formats={name: partial(_fits, pattern) for name, pattern in FORMATS.items()},
@@ -112,7 +112,7 @@ class Validator:
 
     def check(self, answer: str) -> None:
         try:
-            self._validator.validate(json.loads(answer, parse_float=Decimal))
+            self._validator.validate(_exactly(answer))
         except jsonschema_rs.ValidationError as error:
             # The library's own message quotes the answer, which must stay out of logs.
             keyword = error.schema_path[-1] if error.schema_path else "false"
@@ -125,6 +125,11 @@ class Validator:
                 "The answer is not whole JSON, or is nested too deeply to check against the "
                 "schema. Remove any stop string that JSON can contain, such as a line break."
             ) from None
+
+
+def _exactly(text: str | bytes) -> Any:
+    """JSON with its numbers as they are written, since rounding can make a right one wrong."""
+    return json.loads(text, parse_float=Decimal)
 
 
 def _fits(pattern: str, text: str) -> bool:
