@@ -15,6 +15,7 @@ from pyrite.worker.text.logprobs import score
 from pyrite.worker.text.markers import Outdent, StopStrings
 from pyrite.worker.text.parser import Parser, Shape
 from pyrite.worker.text.sampler import Logits, Sampler
+from pyrite.worker.text.structured.overruled import OVERRULED, WholeNumbers
 from pyrite.worker.text.vocabulary import Vocabulary
 
 
@@ -61,6 +62,9 @@ class Reply:
         self._stops = StopStrings(request.stop)
         self._outdent = Outdent(request.prompt.indent if isinstance(request.prompt, Infill) else 0)
         self._called = False
+        self._overruled = False
+        # A continued answer may start inside a string, where digits are not a number.
+        self._numbers = None if shape.started else WholeNumbers()
         self._answer: list[str] = []  # for the constraint to validate
         self._started = 0.0
 
@@ -98,6 +102,7 @@ class Reply:
             delta.text = delta.text[: delta.text.rindex("\n") + 1]
             self.finish_reason = "length"
         if self._constraint:
+            self._tidy(delta)
             self._answer.append(delta.text)
             if self.finish_reason == "stop":
                 self._constraint.validate("".join(self._answer))
@@ -128,8 +133,21 @@ class Reply:
         return b"".join(map(self._vocabulary.piece, self._prompt)).decode(errors="replace")
 
     def _choose(self, logits: Logits) -> int:
-        allowed = self._constraint.allowed() if self._constraint else None
+        if not self._constraint:
+            return self._sampler.choose(logits)
+        allowed = self._constraint.allowed()
+        if not (self._overruled or allowed[logits[: len(allowed)].argmax()]):
+            self._overruled = True
+            self._constraint.advance([OVERRULED])
+            allowed = self._constraint.allowed()
         return self._sampler.choose(logits, allowed)
+
+    def _tidy(self, delta: Delta) -> None:
+        if self._numbers:
+            final = self.finish_reason is not None
+            delta.text = self._numbers.feed(delta.text, final, self._overruled)
+        for call in delta.tool_calls:
+            call.arguments = WholeNumbers().feed(call.arguments, True, self._overruled)
 
     def _visible(self, token: int) -> bytes:
         """A special token is left out, unless the parser or a stop string looks for it."""

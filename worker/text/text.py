@@ -103,7 +103,8 @@ class Text:
         self._check_ids(request.feed, "The feed")
         tokens, shape, ends = encoded.tokens, encoded.shape, self._ends_of(request)
         sampler = Sampler(request.sampling, self._defaults, tokens, self.size)
-        if constraint is None and is_constrained(request):
+        forced = shape.must_call and not request.feed
+        if constraint is None and (forced or is_constrained(request)):
             constraint = self.constrain(request, shape)
         return Reply(
             request, tokens, max_tokens, self._vocabulary, shape, ends, sampler, constraint

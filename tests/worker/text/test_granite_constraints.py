@@ -52,6 +52,12 @@ def test_a_right_answer_keeps_its_value(ask, text, properties):
         assert json.loads(ask(**question(text), **options).message.content) == value
 
 
+def test_a_model_that_was_not_told_the_keys_is_led_to_them(ask):
+    schema = {"type": "object", "properties": {"verdict": TEXT}, "required": ["verdict"]}
+    choice = ask(**question("Is 7 a prime?") | {"max_tokens": 12}, **answer_in(schema))
+    assert choice.message.content.split('"')[1] == "verdict"
+
+
 def test_a_forced_call_keeps_arguments_that_come_out_of_order(ask):
     properties = {"nights": INTEGER, "guests": INTEGER, "city": TEXT}
     parameters = {"type": "object", "properties": properties, "required": ["city"]}
@@ -82,4 +88,5 @@ def test_the_reported_requests(ask):
     for seed in range(1, 7):
         choice = ask(**runaway | {"seed": seed})
         assert choice.finish_reason == "stop"
-        assert abs(json.loads(choice.message.content)["temp"]) < 100
+        degrees = json.loads(choice.message.content)["temp"]
+        assert type(degrees) is int and abs(degrees) < 100
