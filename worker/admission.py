@@ -17,11 +17,16 @@ from pyrite.worker.sequence import Sequence
 
 MAX_ACTIVE = 16
 BRIEF_SEATS, BRIEF_TOKENS = 4, 256  # further seats, for answers of at most so many tokens
+FEW_LASTING = 2  # so many longer answers may use the memory that is left to small requests
 PATIENCE_SECONDS = 30
 # A chunk whose client has gone is put aside, since a client that times out sends its prompt again.
 MAX_PARKED, PARKED_SECONDS, LEAST_PARKED_TOKENS = 2, 60, 64
 
 _arrival = attrgetter("arrived")
+
+
+def _lasting(sequences: list[Sequence]) -> list[Sequence]:
+    return [each for each in sequences if each.max_tokens > BRIEF_TOKENS]
 
 
 class Admission:
@@ -102,8 +107,14 @@ class Admission:
     def make_room(self) -> None:
         """Where growing caches no longer fit, the youngest wait to be prefilled again."""
         ledger = self._ledger
-        if ledger.room >= 0:
+        if ledger.room >= ledger.reserve:
             return
+        # Long answers that have grown into the reserve would keep every new request unread.
+        while len(lasting := _lasting(self._active)) > FEW_LASTING:
+            if ledger.peak(lasting) - ledger.intake_bytes <= ledger.limit - ledger.reserve:
+                break
+            if not self.drop_parked():
+                self._preempt(max(lasting, key=_arrival))
         while ledger.room < 0 and self.drop_parked():
             pass
         while ledger.room < 0 and len(self._active) > 1:
@@ -146,13 +157,13 @@ class Admission:
 
     def _fits(self, sequence: Sequence, others: list[Sequence]) -> bool:
         ledger = self._ledger
-        lasting = [each for each in (*others, sequence) if each.max_tokens > BRIEF_TOKENS]
+        lasting = _lasting([*others, sequence])
         if len(lasting) > MAX_ACTIVE or len(others) >= MAX_ACTIVE + BRIEF_SEATS:
             return False
         large = sum(ledger.alone(each) > ledger.headroom for each in others)
         crowds = large and ledger.alone(sequence) > ledger.headroom
         # Many long answers of middling size would fill the memory just as large ones do.
-        crowds = crowds or (sequence in lasting and len(lasting) > 2)
+        crowds = crowds or (sequence in lasting and len(lasting) > FEW_LASTING)
         return ledger.peak([*others, sequence]) <= ledger.limit - (ledger.headroom if crowds else 0)
 
     def _preempt(self, sequence: Sequence) -> None:

@@ -43,7 +43,7 @@ class Ledger:
     ) -> None:
         self.grammars = grammars
         self._plan, self._borrower, self._prefixes = plan, borrower, prefixes
-        self._cost, self.limit = plan.footprint, plan.lease_limit
+        self._cost, self.limit, self.reserve = plan.footprint, plan.lease_limit, plan.reserve
         # Large requests leave this much to small ones, unless one alone needs it.
         self.headroom = max(plan.reserve, self.limit // 8)
         # A scored token has logits, which count as this many tokens of a chunk.

@@ -281,10 +281,11 @@ def test_many_long_answers_leave_room_to_read_a_small_request():
     worker = Worker(100 * MiB, reserve=32 * MiB)
     for token in range(admission.MAX_ACTIVE):
         worker.submit([token] * 700, 1000)
-    worker.step(100)
-    worker.send(1, b"plain")
-    worker.step(2)
-    assert worker.read == [1]
+    for id in range(30):  # as their caches grow
+        worker.step(100)
+        worker.send(id, b"plain")
+        worker.step(2)
+        assert worker.read[-1:] == [id]
 
 
 @pytest.mark.parametrize("begun", [False, True])
