@@ -120,13 +120,13 @@ class Preparer:
 
     def _prepare(self, request: Generate) -> Prepared:
         encoded = self._text.encode(request.prompt, self._context)
-        self._text.reply(request, encoded, 1)  # raises for a wrong option or schema
         constrained = is_constrained(request)
-        request = msgspec.structs.replace(request, prompt=_outline(request))
-        grammar = wire.encode(Options(request, encoded.shape)) if constrained else b""
+        outline = msgspec.structs.replace(request, prompt=_outline(request))
+        grammar = wire.encode(Options(outline, encoded.shape)) if constrained else b""
         options = wire.encode(
-            Options(msgspec.structs.replace(request, json_schema=None), encoded.shape)
+            Options(msgspec.structs.replace(outline, json_schema=None), encoded.shape)
         )
+        self._text.reply(request, encoded, 1)  # raises for a wrong option or schema
         tracemalloc.start()
         _decode(options, self._text)
         _, nbytes = tracemalloc.get_traced_memory()
