@@ -37,7 +37,7 @@ class Planner:
     ) -> None:
         self._index, self._backend, self._zero_copy = index, backend, zero_copy
         self._workers = workers
-        self._footprint = footprint(index)
+        self._footprint = footprint(index, backend)
         self._vocabulary = index.matrices[index.embedding].rows
         self._grammar_bytes = GRAMMAR_BYTES + GRAMMAR_BYTES_PER_ENTRY * self._vocabulary
         experts = expert_blocks(index)

@@ -16,6 +16,7 @@ from pyrite.shared import jobs, wire
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.home import Home
 from pyrite.shared.lifeline import exit_with_parent
+from pyrite.worker.failure import failure
 
 if TYPE_CHECKING:
     from pyrite.worker.engine import Engine
@@ -49,8 +50,12 @@ def main() -> None:
         (daemon := _connect(setup, home)).send(wire.encode(jobs.Unfit(str(error))))
         signal.pause()  # until the daemon, which now stops, ends this process
         daemon.close()
-    else:
+        return
+    try:
         engine.run()
+    except Exception as error:
+        failure(error)  # which logs where it happened, and none of a prompt's words
+        sys.exit(1)
 
 
 def _connect(setup: jobs.Setup, home: Home) -> zmq.Socket[bytes]:
@@ -62,6 +67,7 @@ def _connect(setup: jobs.Setup, home: Home) -> zmq.Socket[bytes]:
 
 def _load(setup: jobs.Setup, home: Home) -> "Engine":
     from pyrite.shared.index import Index
+    from pyrite.shared.revisions import cache_revision
     from pyrite.worker.preparer import Preparer
     from pyrite.worker.sandbox import ForkServer
     from pyrite.worker.text import Text
@@ -85,7 +91,7 @@ def _load(setup: jobs.Setup, home: Home) -> "Engine":
 
     segments = socket.socket(fileno=setup.segments_fd)
     runtime = Runtime(index, setup.plan, home.address("pool"), setup.name, segments)
-    identity = f"{setup.fingerprint} {setup.plan.backend}"
+    identity = f"{setup.fingerprint} {setup.plan.backend}{cache_revision(index.checkpoint.config)}"
     files = PrefixFiles(home.folder("prefixes"), identity, setup.prefix_cache, runtime.backend)
     gc.freeze()  # or each full collection would walk the index and the libraries again
     return Engine(_connect(setup, home), runtime, text, server, Prefixes(setup.plan, files))

@@ -38,22 +38,22 @@ class Guide:
     def __init__(self, server: GrammarServer, grammar: bytes, size: int) -> None:
         self._server, self._grammar, self._size = server, grammar, size
         self._tokens: list[int] = []
-        self._mask: bytes | None = None
+        self._mask = Mask(b"")
         self.nbytes = FIRST_BYTES  # that must be leased before the sandbox starts
         self.sandbox: Sandbox | None = None
 
     @property
     def complete(self) -> bool:
-        return self._mask == b""
+        return self._mask.complete
 
     def allowed(self) -> NDArray[np.bool_]:
-        if self._mask is None:
+        if not self._mask.allowed:
             self.advance([])
-        bits = np.frombuffer(self._mask or b"", np.uint8)
+        bits = np.frombuffer(self._mask.allowed, np.uint8)
         return np.unpackbits(bits, count=self._size).view(np.bool_)
 
     def advance(self, tokens: list[int]) -> None:
-        self._mask = self._ask(Follow(tokens)).allowed
+        self._mask = self._ask(Follow(tokens))
         self._tokens += tokens
 
     def validate(self, answer: str) -> None:

@@ -64,17 +64,18 @@ class Ledger:
         return self.limit - max(self.held(), self.peak(self.active))
 
     def alone(self, sequence: Sequence) -> int:
+        """What it adds to others' needs."""
         return sequence.peak_bytes + self._least_scratch([sequence])
 
     def could_run(self, sequence: Sequence) -> bool:
         """Whether it would fit if there were no other request."""
-        return self.alone(sequence) + self._grammar_bytes([sequence]) <= self.limit
+        return self.alone(sequence) + self._shared([sequence]) <= self.limit
 
     def peak(self, sequences: list[Sequence]) -> int:
         """What it takes to run these: each whole prompt's cache, and the least of chunks."""
         others = [each for each in (*self.queued, *self.active) if each not in sequences]
         waiting = self.intake_bytes + sum(each.idle_bytes for each in others)
-        waiting += self._grammar_bytes(sequences)
+        waiting += self._shared(sequences)
         return waiting + self._least_scratch(sequences) + sum(e.peak_bytes for e in sequences)
 
     def held(self, feeds: Feeds | None = None) -> int:
@@ -87,7 +88,7 @@ class Ledger:
             e.nbytes(e.done + (len(feeds[e].tokens) if e in feeds else min(e.pending, 1)))
             for e in self.active
         )
-        return self._beside_caches() + self.scratch(feeds) + caches
+        return self._beside_caches(bool(feeds)) + self.scratch(feeds) + caches
 
     def held_with(self, sequence: Sequence) -> int:
         """What would be in use if a queued sequence began now, with all of its prompt cached."""
@@ -100,9 +101,10 @@ class Ledger:
         return self._plan.grammar_bytes - self._grammar_bytes(self.active)
 
     def scratch(self, feeds: Feeds) -> int:
+        """Without the fixed part, which lasts for one layer and so serves every pass."""
         tokens = sum(len(feed.tokens) * self.weight(each) for each, feed in feeds.items())
         context = max((each.done + len(feed.tokens) for each, feed in feeds.items()), default=0)
-        return self._cost.scratch(tokens, context)
+        return self._cost.scratch_per_token * tokens + self._cost.scratch_per_context * context
 
     def weight(self, sequence: Sequence) -> int:
         return self.scored_weight if sequence.scores_prompt else 1
@@ -145,9 +147,15 @@ class Ledger:
             pass
         self._borrower.lease(min(wanted + prefixes.nbytes, self.limit))
 
-    def _beside_caches(self) -> int:
+    def _beside_caches(self, prefill: bool = False) -> int:
         waiting = self.intake_bytes + self.queued_bytes + self._grammar_bytes(self.active)
-        return waiting + sum(batch.scratch for batch in self.batches)
+        fixed = self._cost.scratch_fixed * (prefill or any(each.bulk for each in self.batches))
+        return waiting + fixed + sum(batch.scratch for batch in self.batches)
+
+    def _shared(self, sequences: list[Sequence]) -> int:
+        """What any number of sequences need only once."""
+        prefill = any(each.pending and not each.decoding for each in sequences)
+        return self._cost.scratch_fixed * prefill + self._grammar_bytes(sequences)
 
     def _grammar_bytes(self, sequences: list[Sequence]) -> int:
         in_use = self.intake_grammars or any(sequence.guide for sequence in sequences)
@@ -156,4 +164,5 @@ class Ledger:
     def _least_scratch(self, sequences: list[Sequence]) -> int:
         prompts = [each for each in sequences if each.pending and not each.decoding]
         tokens = min(sum(each.pending * self.weight(each) for each in prompts), LEAST_CHUNK)
-        return self._cost.scratch(tokens, max((len(each.tokens) for each in prompts), default=0))
+        context = max((len(each.tokens) for each in prompts), default=0)
+        return self._cost.scratch_per_token * tokens + self._cost.scratch_per_context * context

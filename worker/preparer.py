@@ -60,7 +60,8 @@ class Follow(wire.Message):
 
 
 class Mask(wire.Message):
-    allowed: bytes  # a bit for each token, or nothing once the answer is complete
+    allowed: bytes  # a bit for each token
+    complete: bool = False
 
 
 class Validate(wire.Message):
@@ -105,8 +106,8 @@ class Preparer:
                 if grammar:
                     self._constraint = self._text.constrain(*_decode(grammar, self._text))
                 self._constraint.advance(tokens)
-                complete = self._constraint.complete
-                return Mask(b"" if complete else np.packbits(self._constraint.allowed()).tobytes())
+                allowed = np.packbits(self._constraint.allowed()).tobytes()
+                return Mask(allowed, self._constraint.complete)
             case Validate(answer):
                 self._constraint.validate(answer)
                 return Mask(b"")

@@ -194,3 +194,9 @@ def test_a_worker_whose_fork_server_has_died_is_replaced(tiny_model):
         (server,) = psutil.Process(running.status().workers[0].pid).children()
         os.kill(server.pid, signal.SIGKILL)
         assert wait_for(lambda: answer(running.ask(greedy([1, 2, 3]))))
+
+
+def test_a_continued_answer_that_is_already_whole_just_ends(running):
+    chat = Chat([Turn("user", "hello"), Turn("assistant", "{}")], continue_last=True)
+    events = running.ask(Generate(chat, 20, json_schema={"type": "object"}))
+    assert events[-1].finish_reason == "stop" and not text_of(events).strip()

@@ -195,6 +195,7 @@ class Worker:
                 held += FOOTPRINT.scratch(
                     tokens, max(len(f.cache.tokens + f.tokens) for f in feeds)
                 )
+                held -= FOOTPRINT.scratch_fixed * (each is not run)  # it lasts for one layer
         assert held <= self.leased <= self.plan.lease_limit
         run.layers += 1
         self.layers_run += 1
