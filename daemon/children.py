@@ -26,6 +26,7 @@ class Child:
         home: Home,
         mailbox: Mailbox,
         exited: Callable[[], None],
+        **environment: str,
     ) -> None:
         self.process = subprocess.Popen(
             # Without -P, a file in the user's current folder could stand in for a library.
@@ -34,7 +35,7 @@ class Child:
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             pass_fds=[fd],
-            env=os.environ | {"PYRITE_HOME": str(home.root)},
+            env=os.environ | environment | {"PYRITE_HOME": str(home.root)},
         )
         self.pid = self.process.pid
         self.last_words = ""

@@ -96,7 +96,10 @@ class Gateway:
         with pulse.theirs:
             fd, exited = pulse.theirs.fileno(), partial(self._exited, name.encode(), pulse)
             command = ["pyrite.client.gateway", str(fd), name, str(self._limit)]
-            self.child = Child(command, self._settings, fd, self._home, self._mailbox, exited)
+            # Python's own allocator keeps a whole megabyte for as long as one object in it lives,
+            # so memory would stay taken after a request of many small values.
+            arguments = command, self._settings, fd, self._home, self._mailbox, exited
+            self.child = Child(*arguments, PYTHONMALLOC="malloc")
         self._lender.admit(name.encode())
 
     def tick(self) -> None:

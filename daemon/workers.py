@@ -114,7 +114,9 @@ class Workers:
         with theirs:
             fd, exited = theirs.fileno(), partial(self._exited, name.encode())
             setup = self._setup(name, fd)
-            child = Child(["pyrite.worker"], setup, fd, self._home, self._mailbox, exited)
+            # A Rust library that has run out of memory hangs if it tries to print a backtrace.
+            command, home = ["pyrite.worker"], self._home
+            child = Child(command, setup, fd, home, self._mailbox, exited, RUST_BACKTRACE="0")
         self.alive[name.encode()] = Worker(child, Watchdog(child.pid))
         self._lender.admit(name.encode())
         self._lender.pool.share(ours)

@@ -6,14 +6,6 @@ lease. Standard input brings the settings, as one line of JSON, so that the key 
 line or environment. Its end means that the daemon has gone.
 """
 
-import os
-import sys
+from pyrite.client.gateway.server import main
 
-# Python's own allocator keeps a whole megabyte for as long as one object in it lives, so memory
-# would stay taken after a request of many small values. It can be switched off only at start.
-if os.environ.get("PYTHONMALLOC") != "malloc":
-    os.execve(sys.executable, sys.orig_argv, os.environ | {"PYTHONMALLOC": "malloc"})
-else:
-    from pyrite.client.gateway.server import main
-
-    main()
+main()
