@@ -1,4 +1,4 @@
-"""The package is described in pyproject.toml. This only clears the way for installing it."""
+"""The package is described in pyproject.toml. This lists its folders, and clears the way."""
 
 import contextlib
 import os
@@ -19,7 +19,7 @@ def remove_leftover_cache() -> None:
 
 
 if __name__ == "__main__":
-    from setuptools import setup
+    from setuptools import find_packages, setup
 
     remove_leftover_cache()
-    setup()
+    setup(packages=[f"pyrite.{name}" for name in find_packages()])

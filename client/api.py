@@ -10,10 +10,9 @@ from typing import Any, Literal, TypedDict, Unpack
 import msgspec
 
 from pyrite.client import connection, launcher
-from pyrite.shared import service
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.events import Delta, Done, FinishReason, TokenLogprobs, Tokens
-from pyrite.shared.home import Home
+from pyrite.shared.protocol.status import Status
 from pyrite.shared.requests import (
     Chat,
     Generate,
@@ -25,7 +24,8 @@ from pyrite.shared.requests import (
     ToolCall,
     Turn,
 )
-from pyrite.shared.status import Status
+from pyrite.shared.service import control
+from pyrite.shared.service.home import Home
 
 Conversation = str | Sequence[Turn | Mapping[str, Any]] | Chat
 
@@ -93,7 +93,7 @@ class Client:
 
     def stop(self) -> bool:
         """Return once the service's processes are gone. False if it was not running."""
-        return service.stop(self.home)
+        return control.stop(self.home)
 
     def status(self, heat: bool = False) -> Status:
         return connection.get_status(self.home, heat)

@@ -7,8 +7,8 @@ from typing import Any
 import click
 from click.shell_completion import CompletionItem
 
-from pyrite.shared.command import SERVICE_OPTIONS, Commands, echo, service_options
 from pyrite.shared.errors import PyriteError
+from pyrite.shared.terminal.command import SERVICE_OPTIONS, Commands, echo, service_options
 
 _LATEST = 20  # chats that are listed or completed
 _FAILING = 3  # the exit status of `status`, where 1 means that nothing answers
@@ -16,9 +16,9 @@ _FAILING = 3  # the exit status of `status`, where 1 means that nothing answers
 
 def _chat_ids(ctx: click.Context, param: click.Parameter, typed: str) -> list[CompletionItem]:
     """zsh and fish show each id with its question."""
-    from pyrite.client.saved import newest_first, title
-    from pyrite.shared.home import Home
-    from pyrite.shared.printable import one_line
+    from pyrite.client.terminal.saved import newest_first, title
+    from pyrite.shared.service.home import Home
+    from pyrite.shared.terminal.printable import one_line
 
     home = Home.default()
     ids = [path.stem for _, path in newest_first(home) if path.stem.isprintable()]
@@ -66,9 +66,9 @@ def chat(
     """
     from pyrite.client.api import Client
     from pyrite.client.launcher import reach, undoing_a_refused_start
-    from pyrite.client.piped import decode, read_piped
-    from pyrite.client.saved import SavedChat
-    from pyrite.client.talk import Talk, answer_once
+    from pyrite.client.terminal.piped import decode, read_piped
+    from pyrite.client.terminal.saved import SavedChat
+    from pyrite.client.terminal.talk import Talk, answer_once
     from pyrite.shared.requests import Turn
 
     if resume and len(resume.split()) > 1:  # no id has a space, so this is the prompt
@@ -81,7 +81,7 @@ def chat(
     sampling: Any = options
     talk = Talk(client, saved, sampling, saves=not no_save)
     if not prompt and os.isatty(0):
-        from pyrite.client.conversation import converse
+        from pyrite.client.terminal.conversation import converse
 
         converse(talk, reach(client.home, service).model, service)
         return
@@ -104,9 +104,9 @@ def chats(everything: bool) -> None:
     import shutil
     import time
 
-    from pyrite.client.saved import newest_first, title
-    from pyrite.shared.home import Home
-    from pyrite.shared.printable import one_line
+    from pyrite.client.terminal.saved import newest_first, title
+    from pyrite.shared.service.home import Home
+    from pyrite.shared.terminal.printable import one_line
 
     home = Home.default()
     found = newest_first(home)
@@ -126,9 +126,9 @@ def chats(everything: bool) -> None:
 @click.option("--all", "everything", is_flag=True, help="Delete every saved chat and KV cache.")
 def delete(ids: tuple[str, ...], everything: bool) -> None:
     """Delete saved chats, and their KV caches."""
-    from pyrite.client.kv_caches import forget
-    from pyrite.client.saved import find, newest_first, remove
-    from pyrite.shared.home import Home
+    from pyrite.client.terminal.kv_caches import forget
+    from pyrite.client.terminal.saved import find, newest_first, remove
+    from pyrite.shared.service.home import Home
 
     if bool(ids) == everything:
         raise PyriteError("Give either ids from `pyrite-client chats`, or --all.")
@@ -143,8 +143,8 @@ def delete(ids: tuple[str, ...], everything: bool) -> None:
 @click.option("--clear", is_flag=True, help="Delete them all, from disk and from memory.")
 def cache(clear: bool) -> None:
     """Show the KV caches on disk, which hold recent prompts."""
-    from pyrite.client.kv_caches import describe, forget
-    from pyrite.shared.home import Home
+    from pyrite.client.terminal.kv_caches import describe, forget
+    from pyrite.shared.service.home import Home
 
     if clear:
         forget(Home.default())
@@ -159,8 +159,8 @@ def start(**options: Any) -> None:
     It takes the last start's model and flags, unless flags or the settings name others.
     """
     from pyrite.client.api import Client
-    from pyrite.client.report import headline
-    from pyrite.shared.notices import while_running
+    from pyrite.client.terminal.report import headline
+    from pyrite.shared.service.notices import while_running
 
     client = Client()
     now = client.start(**options)
@@ -175,7 +175,7 @@ def switch(**options: Any) -> None:
     What is not named stays as it is. If the new choice fails, the old service comes back.
     """
     from pyrite.client.api import Client
-    from pyrite.client.report import headline
+    from pyrite.client.terminal.report import headline
 
     echo(headline(Client().switch(**options)), err=True)
 
@@ -197,9 +197,9 @@ def status(as_json: bool) -> None:
     import msgspec
 
     from pyrite.client.connection import get_status
-    from pyrite.client.report import describe
-    from pyrite.shared.home import Home
-    from pyrite.shared.spinner import Spinner
+    from pyrite.client.terminal.report import describe
+    from pyrite.shared.service.home import Home
+    from pyrite.shared.terminal.spinner import Spinner
 
     home = Home.default()
     try:
@@ -220,8 +220,8 @@ def status(as_json: bool) -> None:
 @click.option("--svg", type=click.Path(path_type=Path), help="Save one frame as a picture.")
 def top(svg: Path | None) -> None:
     """Watch the pool, the disk and the requests. Press q to leave."""
-    from pyrite.client.top import save_picture, watch
-    from pyrite.shared.home import Home
+    from pyrite.client.terminal.top import save_picture, watch
+    from pyrite.shared.service.home import Home
 
     if svg:
         save_picture(Home.default(), svg)
@@ -234,8 +234,8 @@ def top(svg: Path | None) -> None:
 @click.option("-n", "--lines", type=click.IntRange(0), default=50, metavar="N", help="The last N.")
 def logs(follow: bool, lines: int) -> None:
     """Show the service's log."""
-    from pyrite.client.logs import tail
-    from pyrite.shared.home import Home
+    from pyrite.client.terminal.logs import tail
+    from pyrite.shared.service.home import Home
 
     for text in tail(Home.default().log, lines, follow):
         echo(text, nl=False)

@@ -10,11 +10,8 @@ import zmq
 
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.events import Done, Event, Failure, Forgotten, Tokens
-from pyrite.shared.home import Home
-from pyrite.shared.lock import daemon_pid
-from pyrite.shared.requests import Generate, GetStatus, Request, Tokenize
-from pyrite.shared.status import Status
-from pyrite.shared.upload import (
+from pyrite.shared.protocol.status import Status
+from pyrite.shared.protocol.upload import (
     MAX_REQUEST_BYTES,
     SMALL_BYTES,
     Proceed,
@@ -22,7 +19,10 @@ from pyrite.shared.upload import (
     Waiting,
     prompt_marks,
 )
-from pyrite.shared.wire import decode, encode, open_socket
+from pyrite.shared.protocol.wire import decode, encode, open_socket
+from pyrite.shared.requests import Generate, GetStatus, Request, Tokenize
+from pyrite.shared.service.home import Home
+from pyrite.shared.service.lock import daemon_pid
 
 Answer = Event | Status
 _Received = Answer | Proceed | Waiting

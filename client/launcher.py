@@ -12,15 +12,15 @@ from urllib.parse import urlsplit
 import psutil
 
 from pyrite.client.connection import get_status
-from pyrite.shared import notices, processes, service
-from pyrite.shared.command import echo
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.files import write_private
-from pyrite.shared.home import Home
-from pyrite.shared.lock import daemon_pid, open_lock
-from pyrite.shared.settings import VARIABLES, Flags, load_settings, recall, typed
-from pyrite.shared.spinner import Spinner
-from pyrite.shared.status import STARTED, Status
+from pyrite.shared.protocol.status import STARTED, Status
+from pyrite.shared.service import control, notices, processes
+from pyrite.shared.service.home import Home
+from pyrite.shared.service.lock import daemon_pid, open_lock
+from pyrite.shared.service.settings import VARIABLES, Flags, load_settings, recall, typed
+from pyrite.shared.terminal.command import echo
+from pyrite.shared.terminal.spinner import Spinner
 
 _FAULT_SECONDS = 5.0  # in which the daemon may mend a fault by itself
 
@@ -32,7 +32,7 @@ def start(home: Home, flags: Flags) -> Status:
 
 def reach(home: Home, flags: Flags) -> Status:
     """`start` for a chat, which a fault may not touch. One that does will fail the request."""
-    flags = service.canonical_flags(flags)
+    flags = control.canonical_flags(flags)
     with Spinner("Waiting for the service"):
         status = _status(home)
     if status is None or status.state not in STARTED:
@@ -45,15 +45,15 @@ def reach(home: Home, flags: Flags) -> Status:
 
 def switch(home: Home, flags: Flags) -> Status:
     """Restart with `flags` changed. If that fails, the old service comes back."""
-    flags = service.canonical_flags(flags)
+    flags = control.canonical_flags(flags)
     with _turn(home), _variables_of_daemon(home):
         old = None
         with suppress(PyriteError):  # A service that does not answer can still be replaced.
             old = _status(home)
         kept = recall(home) | _installed_flags(home) | ({"model": old.model} if old else {})
         wanted = kept | flags
-        service.check(home, wanted)  # the old service answers on during a download
-        service.stop(home)
+        control.check(home, wanted)  # the old service answers on during a download
+        control.stop(home)
         try:
             status = _launch(home, wanted)
         except KeyboardInterrupt:
@@ -91,7 +91,7 @@ def undoing_a_refused_start(home: Home) -> Iterator[None]:
         if error.code == "context_length" and not was_running and (status := _status(home)):
             used = status.requests or any(worker.prefill_tokens for worker in status.workers)
             if not used:
-                service.stop(home)
+                control.stop(home)
                 with suppress(OSError):  # Or the next start would take up the same --context.
                     home.last_start.unlink()
                     if last_start:
@@ -116,7 +116,7 @@ def _variables_of_daemon(home: Home) -> Iterator[None]:
 
 def _launch(home: Home, flags: Flags) -> Status:
     told = notices.at_start(home, flags)
-    service.launch(home, flags, lambda: _is_ready(home))
+    control.launch(home, flags, lambda: _is_ready(home))
     status = get_status(home)
     _check_agrees(home, status, flags)  # a daemon that someone ran by hand may have won the lock
     if not flags.items() <= recall(home).items():
@@ -151,7 +151,7 @@ def _restore(home: Home, flags: Flags, old: Status) -> str:
 
 
 def _installed_flags(home: Home) -> Flags:
-    installed = service.installed(home)
+    installed = control.installed(home)
     return installed.flags if installed else {}
 
 
@@ -202,7 +202,7 @@ def _is_ready(home: Home) -> bool:
 
 def _settled(home: Home) -> Status | None:
     """Wait out a service that is starting or stopping."""
-    deadline = time.monotonic() + service.START_SECONDS
+    deadline = time.monotonic() + control.START_SECONDS
     with Spinner("Waiting for the service"):
         while daemon_pid(home) is not None:
             check_reachable(home)

@@ -6,7 +6,7 @@ import subprocess
 import sys
 from contextlib import suppress
 
-from pyrite.daemon.segments import Segment
+from pyrite.daemon.pool.segments import Segment
 from pyrite.shared.plan import BackendName
 from pyrite.shared.sizes import PAGE
 
@@ -18,7 +18,7 @@ def choose_backend(wanted: str = "auto") -> tuple[BackendName, bool]:
     apple_silicon = sys.platform == "darwin" and platform.machine() == "arm64"
     if wanted == "cpu" or (wanted == "auto" and not apple_silicon):
         return "cpu", True
-    zero_copy = sees_rewrites([sys.executable, "-P", "-m", "pyrite.worker.metal.probe"])
+    zero_copy = sees_rewrites([sys.executable, "-P", "-m", "pyrite.worker.backends.mlx.probe"])
     if not zero_copy:
         log.warning("MLX cannot use shared memory in place here, so it will copy weights")
     return "mlx", zero_copy

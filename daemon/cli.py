@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from pyrite.shared.command import Commands, echo, service_options
+from pyrite.shared.terminal.command import Commands, echo, service_options
 
 _host_option = click.option(
     "--host", metavar="ADDRESS", help="Any but loopback needs an API key. [127.0.0.1]"
@@ -38,11 +38,11 @@ def check(**flags: Any) -> None:
     """Check the settings, the model and the budget."""
     from pyrite.daemon.backends import choose_backend
     from pyrite.daemon.planner import Planner
-    from pyrite.shared.home import Home
-    from pyrite.shared.hub import fetch_model
-    from pyrite.shared.index import Index
-    from pyrite.shared.service import prepare
-    from pyrite.shared.settings import load_settings
+    from pyrite.shared.checkpoint.hub import fetch_model
+    from pyrite.shared.checkpoint.index import Index
+    from pyrite.shared.service.control import prepare
+    from pyrite.shared.service.home import Home
+    from pyrite.shared.service.settings import load_settings
     from pyrite.shared.sizes import format_size
 
     home = Home.default()
@@ -60,10 +60,10 @@ def install(**flags: Any) -> None:
 
     It is installed under launchd on macOS, and under systemd on Linux.
     """
-    from pyrite.shared import service
-    from pyrite.shared.home import Home
+    from pyrite.shared.service import control
+    from pyrite.shared.service.home import Home
 
-    echo(f"Installed {service.install(Home.default(), **flags)}", err=True)
+    echo(f"Installed {control.install(Home.default(), **flags)}", err=True)
 
 
 @main.command()
@@ -72,8 +72,8 @@ def uninstall() -> None:
 
     Models, chats and settings stay.
     """
-    from pyrite.shared import service
-    from pyrite.shared.home import Home
+    from pyrite.shared.service import control
+    from pyrite.shared.service.home import Home
 
-    removed = service.uninstall(Home.default())
+    removed = control.uninstall(Home.default())
     click.echo("Uninstalled." if removed else "The service is not installed.", err=True)

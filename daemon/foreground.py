@@ -8,14 +8,14 @@ import traceback
 from contextlib import suppress
 from logging.handlers import RotatingFileHandler
 
-from pyrite.shared import notices
+from pyrite.shared.checkpoint.hub import fetch_model
 from pyrite.shared.errors import PyriteError
-from pyrite.shared.home import Home
-from pyrite.shared.hub import fetch_model
-from pyrite.shared.lock import take_lock
-from pyrite.shared.printable import printable, unbroken
-from pyrite.shared.service import prepare
-from pyrite.shared.settings import Flags, load_settings, remember, remembered, typed
+from pyrite.shared.service import notices
+from pyrite.shared.service.control import prepare
+from pyrite.shared.service.home import Home
+from pyrite.shared.service.lock import take_lock
+from pyrite.shared.service.settings import Flags, load_settings, remember, remembered, typed
+from pyrite.shared.terminal.printable import printable, unbroken
 
 LOG_BYTES, OLD_LOGS = 2_000_000, 3
 OPEN_FILES = 4096  # launchd's default of 256 is fewer than a large pool has segments
@@ -51,12 +51,12 @@ def _serve(home: Home, flags: Flags) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))
     # Pyrite brings its own threads. These libraries' pools would only take memory and cores.
     os.environ.update(OPENBLAS_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
-    from pyrite.daemon.service import Service
+    from pyrite.daemon.main import Daemon
 
     for notice in notices.at_start(home, flags):
         logging.warning("%s", notice)
     try:
-        service = Service(name, fetch_model(name), load_settings(home, **flags), home)
+        service = Daemon(name, fetch_model(name), load_settings(home, **flags), home)
     except PyriteError as error:
         raise PyriteError(f"{error}{_taken_over(home, flags)}", error.code) from error
     try:

@@ -2,14 +2,20 @@
 
 import math
 
-from pyrite.daemon.footprint import footprint
 from pyrite.daemon.system import total_memory
-from pyrite.shared import families
-from pyrite.shared.blocks import ALIGNMENT, SECTOR, SEGMENT_BYTES, expert_blocks, rows_per_block
+from pyrite.shared.checkpoint.blocks import (
+    ALIGNMENT,
+    SECTOR,
+    SEGMENT_BYTES,
+    expert_blocks,
+    rows_per_block,
+)
+from pyrite.shared.checkpoint.index import Index
 from pyrite.shared.errors import PyriteError
-from pyrite.shared.index import Index
 from pyrite.shared.plan import COPIED_BLOCKS, LEAST_CHUNK, BackendName, Plan
 from pyrite.shared.sizes import MiB, format_size, round_up
+from pyrite.shared.spec import families
+from pyrite.shared.spec.footprint import footprint
 
 DEFAULT_CONTEXT = 32768
 LEAST_CONTEXT = 2048  # the default never falls below this; the trunk streams instead

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pyrite.shared.printable import printable
+from pyrite.shared.terminal.printable import printable
 
 Code = Literal[
     "invalid",  # the request, a setting or the model is wrong, and the user can fix it

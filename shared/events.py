@@ -5,8 +5,8 @@ from typing import Literal
 from msgspec import Struct
 
 from pyrite.shared.errors import Code
+from pyrite.shared.protocol.wire import Message
 from pyrite.shared.requests import ToolCall
-from pyrite.shared.wire import Message
 
 FinishReason = Literal["stop", "length", "tool_calls"]
 

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
-from pyrite.shared.wire import Message
+from pyrite.shared.protocol.wire import Message
 
 
 class ToolCall(Struct):

@@ -2,7 +2,7 @@ from functools import cache
 
 import pytest
 
-from pyrite.shared.hub import fetch_model
+from pyrite.shared.checkpoint.hub import fetch_model
 from support import running, tiny
 
 

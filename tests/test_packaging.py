@@ -23,7 +23,7 @@ def test_the_wheel_takes_every_package_and_data_file():
         for path in (ROOT / folder).rglob("[!.]*")
         if path.is_file() and "__pycache__" not in path.parts
     ]
-    assert {".".join(("pyrite", *file.parent.parts)) for file in files} == set(setup["packages"])
+    assert [file for file in files if not (ROOT / file.parent / "__init__.py").exists()] == []
     assert [file for file in files if not any(map(file.match, patterns))] == []
 
 

@@ -2,7 +2,7 @@
 
 import click
 
-from pyrite.shared.command import Commands
+from pyrite.shared.terminal.command import Commands
 from pyrite.tools.bench.cli import bench, compare, quality, soak, timings
 from pyrite.tools.doctor.cli import doctor
 from pyrite.tools.pack.cli import pack

@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from pyrite.daemon.segments import Segment
+from pyrite.daemon.pool.segments import Segment
+from pyrite.shared.checkpoint.tensors import File
 from pyrite.shared.sizes import MiB
-from pyrite.shared.tensors import File
 
 # Threads, and the bytes of each read. Disks differ in which they like, and the best one counts.
 PATTERNS = ((4, 2 * MiB), (4, 8 * MiB), (8, 4 * MiB), (16, MiB))

@@ -10,18 +10,18 @@ from typing import NamedTuple
 
 import zmq
 
-from pyrite.daemon.lender import Lender
 from pyrite.daemon.mailbox import Mailbox
+from pyrite.daemon.pool.server import PoolServer
+from pyrite.shared.checkpoint.index import Index
 from pyrite.shared.errors import PyriteError
-from pyrite.shared.home import Home
-from pyrite.shared.index import Index
 from pyrite.shared.plan import Plan
-from pyrite.worker.runtime import Runtime
+from pyrite.shared.service.home import Home
+from pyrite.worker.engine.runtime import Runtime
 
 
 class Embedded(NamedTuple):
     runtime: Runtime
-    lender: Lender  # runs in another thread
+    pool_server: PoolServer  # runs in another thread
 
 
 @contextmanager
@@ -37,21 +37,21 @@ def open_model(index: Index, plan: Plan) -> Iterator[Embedded]:
 
     def serve() -> None:
         while not stopping.is_set():
-            for source in zmq.select([lender.socket, mailbox.fileno()], [], [])[0]:
-                lender.receive() if source is lender.socket else mailbox.deliver()
+            for source in zmq.select([pool_server.socket, mailbox.fileno()], [], [])[0]:
+                pool_server.receive() if source is pool_server.socket else mailbox.deliver()
 
     with tempfile.TemporaryDirectory(prefix="pyrite-", dir="/tmp") as folder, theirs:
         address = Home(Path(folder)).address("pool")
-        lender = Lender(index, plan, address, mailbox)
-        lender.admit(b"embedded")
-        lender.start((), failed)
-        lender.pool.share(ours)
+        pool_server = PoolServer(index, plan, address, mailbox)
+        pool_server.admit(b"embedded")
+        pool_server.start((), failed)
+        pool_server.pool.share(ours)
         thread = threading.Thread(target=serve, name="lender", daemon=True)
         thread.start()
         try:
             runtime = Runtime(index, plan, address, "embedded", theirs)
-            with runtime.borrower.socket:
-                yield Embedded(runtime, lender)
+            with runtime.pool.socket:
+                yield Embedded(runtime, pool_server)
         except (OSError, ValueError):
             if errors:
                 raise errors[0] from None
@@ -59,4 +59,4 @@ def open_model(index: Index, plan: Plan) -> Iterator[Embedded]:
         finally:
             mailbox.post(stopping.set)
             thread.join()
-            lender.close()
+            pool_server.close()

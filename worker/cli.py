@@ -12,14 +12,14 @@ import click
 import msgspec
 import zmq
 
-from pyrite.shared import jobs, wire
 from pyrite.shared.errors import PyriteError
-from pyrite.shared.home import Home
-from pyrite.shared.lifeline import exit_with_parent
+from pyrite.shared.protocol import jobs, wire
+from pyrite.shared.service.home import Home
+from pyrite.shared.service.lifeline import exit_with_parent
 from pyrite.worker.failure import failure
 
 if TYPE_CHECKING:
-    from pyrite.worker.engine import Engine
+    from pyrite.worker.engine.loop import Engine
 
 TEXT_SECONDS = 20  # of the processor's time, to load the tokenizer and probe the chat template
 
@@ -66,10 +66,10 @@ def _connect(setup: jobs.Setup, home: Home) -> zmq.Socket[bytes]:
 
 
 def _load(setup: jobs.Setup, home: Home) -> "Engine":
-    from pyrite.shared.index import Index
-    from pyrite.shared.revisions import cache_revision
-    from pyrite.worker.preparer import Preparer
-    from pyrite.worker.sandbox import ForkServer
+    from pyrite.shared.checkpoint.index import Index
+    from pyrite.shared.spec.revisions import cache_revision
+    from pyrite.worker.sandbox.preparer import Preparer
+    from pyrite.worker.sandbox.process import ForkServer
     from pyrite.worker.text import Text
 
     index = Index(Path(setup.folder))
@@ -84,17 +84,17 @@ def _load(setup: jobs.Setup, home: Home) -> "Engine":
     exit_with_parent()
 
     # These bring in MLX, which starts threads, and so must come after the fork.
-    from pyrite.worker.engine import Engine
-    from pyrite.worker.prefix_files import PrefixFiles
-    from pyrite.worker.prefixes import Prefixes
-    from pyrite.worker.runtime import Runtime
+    from pyrite.worker.engine.loop import Engine
+    from pyrite.worker.engine.runtime import Runtime
+    from pyrite.worker.kv.prefix_cache import PrefixCache
+    from pyrite.worker.kv.prefix_files import PrefixFiles
 
     segments = socket.socket(fileno=setup.segments_fd)
     runtime = Runtime(index, setup.plan, home.address("pool"), setup.name, segments)
     identity = f"{setup.fingerprint} {setup.plan.backend}{cache_revision(index.checkpoint.config)}"
     files = PrefixFiles(home.folder("prefixes"), identity, setup.prefix_cache, runtime.backend)
     gc.freeze()  # or each full collection would walk the index and the libraries again
-    return Engine(_connect(setup, home), runtime, text, server, Prefixes(setup.plan, files))
+    return Engine(_connect(setup, home), runtime, text, server, PrefixCache(setup.plan, files))
 
 
 def _template_loops(*_: object) -> None:

@@ -13,32 +13,32 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from pyrite.client.gateway.body import Body
-from pyrite.client.gateway.chat import ChatBody, ChatReply
-from pyrite.client.gateway.completions import CompletionBody, CompletionReply
 from pyrite.client.gateway.connection import Accounting
 from pyrite.client.gateway.counting import Counter
 from pyrite.client.gateway.decoding import Json, convert
 from pyrite.client.gateway.errors import error_response
 from pyrite.client.gateway.generation import Generation
 from pyrite.client.gateway.guard import guards
-from pyrite.client.gateway.infill import InfillBody, InfillReply
 from pyrite.client.gateway.intake import read
-from pyrite.client.gateway.ledger import Ledger
-from pyrite.client.gateway.messages import MessagesBody
-from pyrite.client.gateway.messages_reply import MessagesReply
+from pyrite.client.gateway.memory.accounts import Ledger
 from pyrite.client.gateway.metrics import Metrics, is_healthy
+from pyrite.client.gateway.protocols.body import Body
+from pyrite.client.gateway.protocols.chat import ChatBody, ChatReply
+from pyrite.client.gateway.protocols.completions import CompletionBody, CompletionReply
+from pyrite.client.gateway.protocols.infill import InfillBody, InfillReply
+from pyrite.client.gateway.protocols.messages import MessagesBody
+from pyrite.client.gateway.protocols.messages_reply import MessagesReply
+from pyrite.client.gateway.protocols.reply import ProtocolReply
+from pyrite.client.gateway.protocols.responses import ResponsesBody
+from pyrite.client.gateway.protocols.responses_reply import ResponsesReply
+from pyrite.client.gateway.protocols.unsupported import refuse_unsupported
 from pyrite.client.gateway.relay import Relay
-from pyrite.client.gateway.reply import Reply
-from pyrite.client.gateway.responses import ResponsesBody
-from pyrite.client.gateway.responses_reply import ResponsesReply
-from pyrite.client.gateway.service import Exchange, Service
-from pyrite.client.gateway.unsupported import refuse_unsupported
+from pyrite.client.gateway.upstream import Exchange, Upstream
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.requests import Tokenize
-from pyrite.shared.settings import Settings
+from pyrite.shared.service.settings import Settings
 
-PROTOCOLS: dict[str, tuple[type[Body], type[Reply[Any]]]] = {
+PROTOCOLS: dict[str, tuple[type[Body], type[ProtocolReply[Any]]]] = {
     "/v1/chat/completions": (ChatBody, ChatReply),
     "/v1/completions": (CompletionBody, CompletionReply),
     "/v1/responses": (ResponsesBody, ResponsesReply),
@@ -49,7 +49,7 @@ PROTOCOLS: dict[str, tuple[type[Body], type[Reply[Any]]]] = {
 B = TypeVar("B", bound=Body)
 
 
-def build_app(service: Service, settings: Settings, ledger: Ledger) -> Starlette:
+def build_app(service: Upstream, settings: Settings, ledger: Ledger) -> Starlette:
     api = Endpoints(service, ledger)
     routes = [
         Route(path, partial(api.generate, *kinds), methods=["POST"])
@@ -71,15 +71,17 @@ def build_app(service: Service, settings: Settings, ledger: Ledger) -> Starlette
 
 
 class Endpoints:
-    def __init__(self, service: Service, ledger: Ledger) -> None:
+    def __init__(self, service: Upstream, ledger: Ledger) -> None:
         self.service = service
         self.counter = Counter(service, ledger)
         self.metrics = Metrics()
 
-    async def generate(self, kind: type[B], reply: type[Reply[B]], request: Request) -> Response:
+    async def generate(
+        self, kind: type[B], reply: type[ProtocolReply[B]], request: Request
+    ) -> Response:
         model = await self.service.model()
 
-        def translate(fields: Json) -> tuple[Exchange, Reply[B], bool]:
+        def translate(fields: Json) -> tuple[Exchange, ProtocolReply[B], bool]:
             body = _body(fields, kind)
             generate = body.request()
             return Exchange(generate, self.service.home), reply(body, model), generate.echo

@@ -10,7 +10,7 @@ import h11
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from pyrite.client.gateway.ledger import SLOW_SECONDS, Account, Ledger
+from pyrite.client.gateway.memory.accounts import SLOW_SECONDS, Account, Ledger
 from pyrite.shared.errors import PyriteError
 
 MAX_CONNECTIONS = 256

@@ -2,8 +2,8 @@
 
 import asyncio
 
-from pyrite.client.gateway.ledger import Account, Ledger
-from pyrite.client.gateway.service import Exchange, Service
+from pyrite.client.gateway.memory.accounts import Account, Ledger
+from pyrite.client.gateway.upstream import Exchange, Upstream
 from pyrite.shared.events import Tokens
 
 COUNTED_TOKENS = 131_072  # a worker counts this many, or a context's worth if that is more
@@ -13,7 +13,7 @@ FRAME_BYTES, DECODED_BYTES = 5, 48  # for each token
 class Counter:
     """Answers are decoded one at a time, so all counts share one account for that."""
 
-    def __init__(self, service: Service, ledger: Ledger) -> None:
+    def __init__(self, service: Upstream, ledger: Ledger) -> None:
         self._service = service
         self._shared, self._booking = Account(ledger), asyncio.Lock()
         self._counting = 0

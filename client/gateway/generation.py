@@ -4,11 +4,11 @@ import asyncio
 import time
 from typing import Any
 
-from pyrite.client.gateway.ledger import Account
+from pyrite.client.gateway.memory.accounts import Account
+from pyrite.client.gateway.memory.spool import Spool
 from pyrite.client.gateway.metrics import Metrics
-from pyrite.client.gateway.reply import Reply
-from pyrite.client.gateway.service import Exchange
-from pyrite.client.gateway.spool import Spool
+from pyrite.client.gateway.protocols.reply import ProtocolReply
+from pyrite.client.gateway.upstream import Exchange
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.events import Accepted, Delta, Done
 from pyrite.shared.sizes import MiB, round_up
@@ -17,7 +17,9 @@ STEP = 64 << 10
 
 
 class Generation:
-    def __init__(self, exchange: Exchange, reply: Reply[Any], account: Account, echo: bool) -> None:
+    def __init__(
+        self, exchange: Exchange, reply: ProtocolReply[Any], account: Account, echo: bool
+    ) -> None:
         self.reply = reply
         self._exchange, self._account = exchange, account
         # An echo brings the prompt back in one event, and its scores many tokens at a time.

@@ -11,7 +11,7 @@ from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from pyrite.client.gateway.errors import error_response
-from pyrite.shared.settings import Settings
+from pyrite.shared.service.settings import Settings
 
 LOOPBACK = ("localhost", "127.0.0.1", "::1")
 

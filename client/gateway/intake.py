@@ -12,8 +12,8 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
 from pyrite.client.gateway.decoding import Json, parse_object
-from pyrite.client.gateway.ledger import FIRST_BYTES, Account
-from pyrite.client.gateway.survey import survey
+from pyrite.client.gateway.memory.accounts import FIRST_BYTES, Account
+from pyrite.client.gateway.memory.survey import survey
 from pyrite.shared.sizes import MiB, round_up
 
 MAX_BYTES = 16 * MiB

@@ -16,7 +16,7 @@ from pyrite.client.gateway.encoding import gathered, pieces
 from pyrite.client.gateway.errors import error_body, error_response
 from pyrite.client.gateway.generation import Generation
 from pyrite.client.gateway.metrics import Metrics
-from pyrite.client.gateway.reply import Reply
+from pyrite.client.gateway.protocols.reply import ProtocolReply
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.events import Accepted, Delta, Done
 
@@ -33,7 +33,7 @@ class Relay(Response):
 
     def __init__(self, generation: Generation, metrics: Metrics, stopping: asyncio.Event) -> None:
         self.generation = generation
-        self.reply: Reply[Any] = generation.reply
+        self.reply: ProtocolReply[Any] = generation.reply
         self.metrics = metrics
         self.stopping = stopping
         self.started = self.gone = False

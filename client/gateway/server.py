@@ -15,20 +15,20 @@ from typing import Any
 import msgspec
 import uvicorn
 
-from pyrite.client.gateway import allocator
 from pyrite.client.gateway.app import build_app
 from pyrite.client.gateway.connection import MAX_CONNECTIONS, Connection, limit_buffers
-from pyrite.client.gateway.lease import Lease
-from pyrite.client.gateway.ledger import Ledger
-from pyrite.client.gateway.service import Service
-from pyrite.shared.home import Home
-from pyrite.shared.settings import Settings
+from pyrite.client.gateway.memory import allocator
+from pyrite.client.gateway.memory.accounts import Ledger
+from pyrite.client.gateway.memory.lease import Lease
+from pyrite.client.gateway.upstream import Upstream
+from pyrite.shared.service.home import Home
+from pyrite.shared.service.settings import Settings
 
 
 class Server(uvicorn.Server):
     """Sleeps until a signal comes, where uvicorn wakes ten times a second to look for one."""
 
-    def __init__(self, service: Service, settings: Settings, ledger: Ledger) -> None:
+    def __init__(self, service: Upstream, settings: Settings, ledger: Ledger) -> None:
         protocol: Any = partial(Connection, ledger)
         config = uvicorn.Config(
             build_app(service, settings, ledger),
@@ -72,7 +72,7 @@ async def serve(pulse: socket.socket, name: str, limit: int, settings: Settings)
     loop.add_reader(pulse, _echo, pulse)
     pulse.send(beat)
     ledger = Ledger(Lease(home.address("pool"), name, limit))
-    await Server(Service(home), settings, ledger).serve([listener])
+    await Server(Upstream(home), settings, ledger).serve([listener])
 
 
 def _echo(pulse: socket.socket) -> None:

@@ -6,10 +6,10 @@ import pytest
 
 from pyrite.client import Client, PyriteError, Turn
 from pyrite.client.connection import astream, stream
-from pyrite.client.report import reading
+from pyrite.client.terminal.report import reading
 from pyrite.shared.events import Delta
 from pyrite.shared.requests import Generate, Raw, Sampling
-from pyrite.worker.admission import MAX_ACTIVE
+from pyrite.worker.engine.admission import MAX_ACTIVE
 from support.running import greedy, wait_for
 
 GREEDY = {"temperature": 0, "max_tokens": 8}

@@ -11,8 +11,8 @@ import pexpect
 import pytest
 
 from pyrite.client import Client
-from pyrite.client.saved import SavedChat
-from pyrite.shared.printable import printable
+from pyrite.client.terminal.saved import SavedChat
+from pyrite.shared.terminal.printable import printable
 from support.running import wait_for
 from support.terminal import CLIENT, client, environment, refused
 

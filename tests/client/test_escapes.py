@@ -6,8 +6,8 @@ import subprocess
 
 import pytest
 
-from pyrite.shared import service
-from pyrite.shared.home import Home
+from pyrite.shared.service import control
+from pyrite.shared.service.home import Home
 from support.terminal import CLIENT, client, environment
 
 ESCAPES = "\x1b]0;title\x07\x9b2J"
@@ -17,7 +17,7 @@ ESCAPES = "\x1b]0;title\x07\x9b2J"
 def home(tmp_path):
     home = Home(tmp_path.resolve() / "home")
     yield home
-    service.stop(home)
+    control.stop(home)
 
 
 def shown(done):

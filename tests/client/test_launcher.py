@@ -15,9 +15,9 @@ from unittest.mock import Mock
 import pytest
 
 from pyrite.client import Client, PyriteError, connection
-from pyrite.shared import service
-from pyrite.shared.home import Home
 from pyrite.shared.requests import Raw
+from pyrite.shared.service import control
+from pyrite.shared.service.home import Home
 from support.terminal import client, processes_of, refused
 
 
@@ -25,7 +25,7 @@ from support.terminal import client, processes_of, refused
 def home(tmp_path):
     home = Home(tmp_path.resolve() / "home")
     yield home
-    service.stop(home)
+    control.stop(home)
 
 
 @pytest.fixture
@@ -102,7 +102,7 @@ def test_a_switch_that_cannot_go_back_gives_both_causes(home, tiny_model, tmp_pa
 
 
 def test_an_interrupted_switch_says_that_nothing_runs(home, tiny_model, monkeypatch, capsys):
-    monkeypatch.setattr(service, "_wait", Mock(side_effect=KeyboardInterrupt))
+    monkeypatch.setattr(control, "_wait", Mock(side_effect=KeyboardInterrupt))
     with pytest.raises(KeyboardInterrupt):
         Client(home).switch(model=tiny_model("granite_bf16"), port=0)
     assert "The service is stopped" in capsys.readouterr().err
@@ -110,7 +110,7 @@ def test_an_interrupted_switch_says_that_nothing_runs(home, tiny_model, monkeypa
 
 
 def test_a_daemon_that_dies_before_it_logs_is_traced(home, tiny_model, monkeypatch):
-    monkeypatch.setattr(service, "_command", lambda _: [sys.executable, "-c", "import absent"])
+    monkeypatch.setattr(control, "_command", lambda _: [sys.executable, "-c", "import absent"])
     with pytest.raises(PyriteError, match="ended while starting") as caught:
         Client(home).start(model=tiny_model("granite_bf16"))
     assert "absent" in Path(str(caught.value).partition("See ")[2][:-1]).read_text()

@@ -6,9 +6,9 @@ import msgpack
 import pytest
 
 from pyrite.client import Client
-from pyrite.client.saved import SavedChat
-from pyrite.client.talk import Talk
-from pyrite.shared.home import Home
+from pyrite.client.terminal.saved import SavedChat
+from pyrite.client.terminal.talk import Talk
+from pyrite.shared.service.home import Home
 from support.running import service, wait_for
 from support.terminal import client
 

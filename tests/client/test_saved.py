@@ -5,10 +5,10 @@ import pytest
 from click.testing import CliRunner
 
 from pyrite.client.cli import main
-from pyrite.client.saved import SavedChat
+from pyrite.client.terminal.saved import SavedChat
 from pyrite.shared.errors import PyriteError
-from pyrite.shared.home import Home
 from pyrite.shared.requests import Turn
+from pyrite.shared.service.home import Home
 
 
 @pytest.fixture

@@ -12,8 +12,8 @@ import psutil
 import pytest
 
 from pyrite.client import Client
-from pyrite.shared import processes
-from pyrite.shared.home import Home
+from pyrite.shared.service import processes
+from pyrite.shared.service.home import Home
 from support.running import wait_for
 from support.terminal import CLIENT, client, environment, processes_of, refused
 

@@ -1,8 +1,8 @@
 from types import SimpleNamespace
 
-from pyrite.client import talk
+from pyrite.client.terminal import talk
 from pyrite.shared.events import Delta, Done, Progress
-from pyrite.shared.spinner import Spinner
+from pyrite.shared.terminal.spinner import Spinner
 
 
 def test_the_pulse_between_slow_tokens_does_not_hide_their_count(monkeypatch):

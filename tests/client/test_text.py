@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from rich.console import Console
 from rich.text import Text
 
-from pyrite.client.piped import MAX_BYTES, decode
-from pyrite.client.render import Renderer
+from pyrite.client.terminal.piped import MAX_BYTES, decode
+from pyrite.client.terminal.render import Renderer
 from pyrite.shared.errors import PyriteError
-from pyrite.shared.printable import printable
+from pyrite.shared.terminal.printable import printable
 
 seeded = settings(derandomize=True, deadline=None, database=None)
 ANSWER = 'Use [red]**this**:\n\n```python\n\ndef f():\n    """One\n    two"""\n\n```\nDone'

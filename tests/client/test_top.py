@@ -1,7 +1,7 @@
 import pytest
 from rich.console import Console
 
-from pyrite.client.top import heat_map
+from pyrite.client.terminal.top import heat_map
 
 
 @pytest.mark.parametrize(("layers", "experts"), [(1, 4), (24, 32), (61, 384), (93, 7)])

@@ -15,10 +15,10 @@ import pytest
 import zmq
 
 from pyrite.client.connection import stream
-from pyrite.daemon.dispatcher import MAX_REQUESTS
-from pyrite.shared import wire
+from pyrite.daemon.supervisor.dispatcher import MAX_REQUESTS
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.events import Delta, Event
+from pyrite.shared.protocol import wire
 from pyrite.shared.requests import Generate, Raw
 from support import tiny
 from support.running import answer, greedy, service, tight, wait_for

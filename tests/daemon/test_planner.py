@@ -5,8 +5,8 @@ import pytest
 
 from pyrite.daemon.planner import LEAST_SLOTS, Planner
 from pyrite.daemon.system import next_yield
+from pyrite.shared.checkpoint.index import Index
 from pyrite.shared.errors import PyriteError
-from pyrite.shared.index import Index
 from pyrite.shared.plan import LEAST_CHUNK
 from pyrite.shared.sizes import parse_size
 

@@ -1,6 +1,6 @@
-from pyrite.shared.blocks import Block
-from pyrite.shared.stored import describe
-from pyrite.shared.tensors import File, Tensor
+from pyrite.shared.checkpoint.blocks import Block
+from pyrite.shared.checkpoint.stored import describe
+from pyrite.shared.checkpoint.tensors import File, Tensor
 
 
 def test_a_layout_across_shards_does_not_depend_on_where_objects_are_in_memory(tmp_path):

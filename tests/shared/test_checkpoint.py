@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from pyrite.shared.checkpoint import Checkpoint
+from pyrite.shared.checkpoint.folder import Checkpoint
+from pyrite.shared.checkpoint.index import Index
 from pyrite.shared.errors import PyriteError
-from pyrite.shared.families import check_supported
-from pyrite.shared.index import Index
 from pyrite.shared.sizes import format_size, parse_size
+from pyrite.shared.spec.families import check_supported
 from support import tiny
 from support.headers import rewrite_header
 

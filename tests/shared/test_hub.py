@@ -6,9 +6,14 @@ from pathlib import Path
 
 import pytest
 
-from pyrite.shared.command import ModelName
+from pyrite.shared.checkpoint.hub import (
+    canonical_name,
+    downloaded_models,
+    fetch_config,
+    fetch_model,
+)
 from pyrite.shared.errors import PyriteError
-from pyrite.shared.hub import canonical_name, downloaded_models, fetch_config, fetch_model
+from pyrite.shared.terminal.command import ModelName
 from support import mock_hub, tiny
 
 # The library reads its environment once, so each download gets a process of its own.

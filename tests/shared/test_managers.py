@@ -6,8 +6,8 @@ import subprocess
 
 import pytest
 
-from pyrite.shared.home import Home
-from pyrite.shared.managers import Launchd, Systemd
+from pyrite.shared.service.home import Home
+from pyrite.shared.service.managers import Launchd, Systemd
 
 AWKWARD = "/opt/my 模型/100%h $HOME ${X} 'a' \"b\" \\n <&> {c};"
 COMMAND = [f"{AWKWARD}/python", "run", f"--model={AWKWARD}"]

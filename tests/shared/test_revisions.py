@@ -1,4 +1,4 @@
-from pyrite.shared.revisions import cache_revision
+from pyrite.shared.spec.revisions import cache_revision
 from support.tiny_cases import CASES, YARN
 from support.tiny_others import config_of
 

@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pyrite.shared import notices
 from pyrite.shared.errors import PyriteError
-from pyrite.shared.home import Home
-from pyrite.shared.settings import KEYS, Settings, check_flags, load_settings, remember
+from pyrite.shared.service import notices
+from pyrite.shared.service.home import Home
+from pyrite.shared.service.settings import KEYS, Settings, check_flags, load_settings, remember
 
 
 @pytest.fixture

@@ -11,14 +11,14 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 
-from pyrite.client.saved import SavedChat
+from pyrite.client.terminal.saved import SavedChat
+from pyrite.shared.checkpoint.index import Index
 from pyrite.shared.events import Delta
-from pyrite.shared.home import Home
-from pyrite.shared.index import Index
 from pyrite.shared.requests import ToolCall, Turn
-from pyrite.shared.settings import load_settings
+from pyrite.shared.service.home import Home
+from pyrite.shared.service.settings import load_settings
 from pyrite.tools.cli import main
-from pyrite.worker.prefix_files import PrefixFiles
+from pyrite.worker.kv.prefix_files import PrefixFiles
 from support import tiny
 from support.running import GRANITE, embedded, greedy, service
 from support.tiny_cases import QWEN3_5_TEXT

@@ -3,9 +3,9 @@
 import random
 import re
 
-from pyrite.worker.text import formats
-from pyrite.worker.text.harmony import HarmonyParser
-from pyrite.worker.text.parser import Parser, Shape
+from pyrite.worker.text.parsing import call_formats
+from pyrite.worker.text.parsing.harmony import HarmonyParser
+from pyrite.worker.text.parsing.parser import Parser, Shape
 from support.text_models import CLOCK, WEATHER, calls_of, join
 
 TOOLS = {tool.name: tool.parameters for tool in (WEATHER, CLOCK)}
@@ -15,7 +15,7 @@ CONTROL = re.compile(r"(<\|(?:start|channel|constrain|message|end)\|>)")
 
 def parse(text, form="HERMES", tools=TOOLS, cut_off=False, cuts=(10**6, 1, 4, 20), **options):
     """Text, reasoning and calls, after checking that they are the same for any split."""
-    shape = Shape(getattr(formats, form), tools, **options)
+    shape = Shape(getattr(call_formats, form), tools, **options)
     rng = random.Random(text)
     results = []
     for longest in cuts:

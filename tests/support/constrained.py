@@ -5,11 +5,12 @@ import re
 import numpy as np
 
 from pyrite.shared.requests import Chat, Generate, Sampling
-from pyrite.worker.text import Encoded, formats
-from pyrite.worker.text.parser import Shape
+from pyrite.worker.text import Encoded
+from pyrite.worker.text.parsing import call_formats
+from pyrite.worker.text.parsing.parser import Shape
 from support.text_models import EOS, Model, join
 
-FORMS = {name: form for name, form in vars(formats).items() if form in formats.FORMATS}
+FORMS = {name: form for name, form in vars(call_formats).items() if form in call_formats.FORMATS}
 CONTROL = r"<\|\w+\|>|<｜[^<>]+｜>|｜DSML｜|\[[A-Z_]+\]|</?(?:tool_call|arg_key|arg_value|think)>"
 PLAIN = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
 CLOSERS = [

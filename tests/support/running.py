@@ -12,11 +12,11 @@ import msgspec
 
 from pyrite.client.connection import get_status, stream
 from pyrite.daemon.planner import Planner
+from pyrite.shared.checkpoint.index import Index
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.events import Delta
-from pyrite.shared.home import Home
-from pyrite.shared.index import Index
 from pyrite.shared.requests import Generate, Raw, Sampling
+from pyrite.shared.service.home import Home
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 

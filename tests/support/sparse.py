@@ -3,7 +3,7 @@
 import json
 import math
 
-from pyrite.shared.tensors import DTYPES
+from pyrite.shared.checkpoint.tensors import DTYPES
 
 
 def write_sparse(folder, config, shards):

@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 
 from pyrite.daemon.planner import Planner
+from pyrite.shared.checkpoint.index import Index
 from pyrite.shared.errors import PyriteError
-from pyrite.shared.index import Index
-from pyrite.worker.cpu import eager
-from pyrite.worker.prefix_files import PrefixFiles
+from pyrite.worker.backends.cpu import eager
+from pyrite.worker.kv.prefix_files import PrefixFiles
 from support import tiny, tiny_mlx, tiny_transformers
 from support.running import embedded
 
@@ -48,10 +48,10 @@ def run(runtime, tokens, bulk):
 
 
 def check(folder, backend, expected, tolerance):
-    with embedded(folder, backend, slots=SLOTS) as (runtime, lender):
+    with embedded(folder, backend, slots=SLOTS) as (runtime, pool_server):
         errors = abs(run(runtime, expected.tokens, bulk=False) - expected.logits)
         assert errors.max() < tolerance
-        assert lender.status().misses > 10 * SLOTS
+        assert pool_server.status().misses > 10 * SLOTS
         if backend == "cpu":
             errors = abs(run(runtime, expected.tokens, bulk=True) - expected.logits).max(-1)
             if tolerance == FLOAT32:
@@ -94,8 +94,8 @@ def test_lookahead_guesses_experts_and_nothing_takes_the_slow_path(tiny_model, n
         slow.add(native)
         return original(native, *arguments)
 
-    with embedded(tiny_model(name), slots=8) as (runtime, lender):
-        monkeypatch.setattr(runtime._lookahead, "score", score)
+    with embedded(tiny_model(name), slots=8) as (runtime, pool_server):
+        monkeypatch.setattr(runtime._prefetcher, "score", score)
         monkeypatch.setattr(eager, "through_mlx", through_mlx)
         tokens = tiny.reference(name).tokens
         cache = runtime.new_cache()
@@ -103,7 +103,7 @@ def test_lookahead_guesses_experts_and_nothing_takes_the_slow_path(tiny_model, n
         right.clear()
         for token in tokens[20:]:
             runtime.forward([token], cache)
-        assert lender.status().guess_bytes > 0
+        assert pool_server.status().guess_bytes > 0
         chance = runtime.moe_layers[1].predictor._top_k / len(runtime.moe_layers[1].blocks)
     assert len(right) == 20 * (len(runtime.moe_layers) - 1)
     assert np.mean(right) > 1.5 * chance

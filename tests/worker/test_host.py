@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from pyrite.worker.cpu.host import to_host
+from pyrite.worker.backends.cpu.host import to_host
 
 
 @pytest.mark.parametrize("shape", [(70,), (0, 70), (1, 70), (1, 37, 70)])

@@ -11,9 +11,9 @@ import pytest
 import zmq
 
 from pyrite.client.connection import stream
-from pyrite.shared import upload, wire
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.events import Delta, Done, Event, Failure, Progress
+from pyrite.shared.protocol import upload, wire
 from pyrite.shared.requests import Chat, Generate, Raw, Sampling, Tokenize, Tool, Turn
 from support import tiny
 from support.running import answer, greedy, service, tight, wait_for

@@ -1,7 +1,7 @@
 from types import SimpleNamespace
 from unittest.mock import Mock
 
-from pyrite.worker import prefix_files
+from pyrite.worker.kv import prefix_files
 
 
 def test_saving_one_more_turn_does_not_grow_with_the_square_of_the_chat(tmp_path, monkeypatch):

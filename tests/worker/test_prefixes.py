@@ -4,9 +4,9 @@ import shutil
 import numpy as np
 import pytest
 
-from pyrite.shared.kv_folder import KVFolder
-from pyrite.worker.prefix_files import PrefixFiles
-from pyrite.worker.prefixes import Prefixes
+from pyrite.shared.service.kv_folder import KVFolder
+from pyrite.worker.kv.prefix_cache import PrefixCache
+from pyrite.worker.kv.prefix_files import PrefixFiles
 from support.running import embedded
 
 TOKENS = random.Random(0).choices(range(10, 250), k=600)
@@ -32,7 +32,7 @@ def filled(runtime, tokens=TOKENS):
 
 
 def store(runtime, folder, identity="weights", limit=10**9):
-    return Prefixes(runtime.plan, PrefixFiles(folder, identity, limit, runtime.backend))
+    return PrefixCache(runtime.plan, PrefixFiles(folder, identity, limit, runtime.backend))
 
 
 def saved(runtime, folder, tokens=TOKENS, **options):

@@ -8,15 +8,15 @@ from types import SimpleNamespace
 import pytest
 from greenlet import greenlet
 
-from pyrite.worker import sandbox
-from pyrite.worker.preparer import Preparer
+from pyrite.worker.sandbox import process
+from pyrite.worker.sandbox.preparer import Preparer
 
 
 @pytest.fixture
 def forked(monkeypatch):
-    monkeypatch.setattr(sandbox.psutil.Process, "kill", lambda process: None)
+    monkeypatch.setattr(process.psutil.Process, "kill", lambda process: None)
     ours, channel = socket.socketpair()
-    server = sandbox.ForkServer(ours)
+    server = process.ForkServer(ours)
     box = server.fork(1 << 40, 10)
     _, (descriptor,), _, _ = socket.recv_fds(channel, 99, 1)
     with channel, Connection(descriptor) as child:
@@ -37,16 +37,16 @@ def test_a_socket_stays_open_until_the_server_has_received_it(forked):
 def test_a_long_layer_does_not_count_as_the_time_of_a_child_that_died(forked, monkeypatch, slow):
     channel, box, child = forked
     now = box.asked
-    monkeypatch.setattr(sandbox, "time", SimpleNamespace(monotonic=lambda: now))
+    monkeypatch.setattr(process, "time", SimpleNamespace(monotonic=lambda: now))
     channel.send(b".")
-    child.send_bytes(sandbox._HELLO.pack(os.getpid(), 0))
+    child.send_bytes(process._HELLO.pack(os.getpid(), 0))
     task = greenlet(box.call)
     task.switch(b"question")
     now += 9 * slow
     assert not box.ready
     child.close()
     now += 30
-    with pytest.raises(sandbox.Overrun) as caught:
+    with pytest.raises(process.Overrun) as caught:
         task.switch()
     assert caught.value.slow == slow
 

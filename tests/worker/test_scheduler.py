@@ -12,13 +12,14 @@ from pyrite.shared.events import Done, Failure, Progress
 from pyrite.shared.plan import LEAST_CHUNK, Footprint
 from pyrite.shared.requests import Generate, Raw
 from pyrite.shared.sizes import MiB
-from pyrite.worker import admission, engine, guide, intake, scheduler, sequence
-from pyrite.worker.kv import SequenceCache
-from pyrite.worker.prefixes import Prefixes
-from pyrite.worker.preparer import Counted, Mask, NeedsGrammars
-from pyrite.worker.sandbox import Overrun, suspend
-from pyrite.worker.scheduler import Scheduler
-from pyrite.worker.sequence import Sequence
+from pyrite.worker.engine import admission, intake, loop, scheduler, sequence
+from pyrite.worker.engine.scheduler import Scheduler
+from pyrite.worker.engine.sequence import Sequence
+from pyrite.worker.kv.cache import SequenceCache
+from pyrite.worker.kv.prefix_cache import PrefixCache
+from pyrite.worker.sandbox import remote_constraint
+from pyrite.worker.sandbox.preparer import Counted, Mask, NeedsGrammars
+from pyrite.worker.sandbox.process import Overrun, suspend
 from pyrite.worker.text.text import Encoded
 
 CONTEXT, CHUNK, LAYERS, RESERVE = 3000, 256, 3, 7_000_000
@@ -32,17 +33,17 @@ LEAST = FOOTPRINT.kv(CONTEXT) + FOOTPRINT.scratch(LEAST_CHUNK, CONTEXT) + RESERV
 def clock(monkeypatch):
     """Each layer takes a second."""
     now = SimpleNamespace(monotonic=lambda: Worker.now, perf_counter=lambda: Worker.now)
-    for module in admission, engine, intake, scheduler, sequence:
+    for module in admission, loop, intake, scheduler, sequence:
         monkeypatch.setattr(module, "time", now)
-    for module in guide, intake:
+    for module in remote_constraint, intake:
         monkeypatch.setattr(module, "ask", Sandbox.ask)
 
 
-class Reply:
+class Completion:
     token, count, stop, finish_reason = 0, 0, None, None
 
-    def __init__(self, request, encoded, max_tokens, guide):
-        self.max_tokens, self.guide = max_tokens, guide
+    def __init__(self, request, encoded, max_tokens, remote_constraint):
+        self.max_tokens, self.guide = max_tokens, remote_constraint
 
     def step(self, logits):
         if self.guide:
@@ -54,7 +55,7 @@ class Reply:
         pass
 
 
-TEXT = SimpleNamespace(reply=Reply)
+TEXT = SimpleNamespace(reply=Completion)
 
 
 class NoFiles:
@@ -119,8 +120,8 @@ class Worker:
             long_chunk=4 * CHUNK,
             footprint=FOOTPRINT,
         )
-        self.recurrent, self.borrower, self.leased = recurrent, self, 0
-        self.prefixes = Prefixes(self.plan, NoFiles())
+        self.recurrent, self.pool, self.leased = recurrent, self, 0
+        self.prefixes = PrefixCache(self.plan, NoFiles())
         self.scheduler = Scheduler(self, self.prefixes, Server(grammars=True))
         self.ledger, self.read = self.scheduler.ledger, []
         self.intake = intake.Intake(
@@ -133,7 +134,7 @@ class Worker:
         Worker.now += 0.001
         request = Generate(Raw(tokens), max_tokens, logprobs=0, echo=scored, reuse=reuse)
         encoded = Encoded(tokens, marks=[100])
-        guided = guide.Guide(Server(grammar), b"", 1) if grammar else None
+        guided = remote_constraint.RemoteConstraint(Server(grammar), b"", 1) if grammar else None
         new = Sequence(request, encoded, TEXT, guided, self.plan, emit or self.events.append)
         self.scheduler.ledger.queued.append(new)
         return new
@@ -409,7 +410,7 @@ def test_chunks_shrink_when_the_system_is_short_of_memory():
 
 def test_only_a_request_that_others_hold_up_is_told_that_it_waits():
     worker = Worker(LEAST)
-    running = engine.Engine(None, worker, TEXT, None, worker.prefixes)
+    running = loop.Engine(None, worker, TEXT, None, worker.prefixes)
     worker.scheduler = running._scheduler
     for id in (1, 2):  # there is memory for one
         running._sequences[id] = worker.submit([id] * 2000, 5, emit=partial(running._emit, id))

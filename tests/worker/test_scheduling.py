@@ -8,9 +8,9 @@ import pytest
 
 from pyrite.client.connection import stream
 from pyrite.daemon.planner import Planner
+from pyrite.shared.checkpoint.index import Index
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.events import Delta, Progress
-from pyrite.shared.index import Index
 from pyrite.shared.requests import Generate, Raw
 from support import tiny
 from support.running import answer, greedy, service, tight, wait_for

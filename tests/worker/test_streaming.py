@@ -6,8 +6,8 @@ import pytest
 import zmq
 
 from pyrite.shared.errors import PyriteError
-from pyrite.shared.pool_messages import Need
-from pyrite.worker.runtime import Feed
+from pyrite.shared.protocol.pool_messages import Need
+from pyrite.worker.engine.runtime import Feed
 from support import tiny
 from support.headers import rewrite_header
 from support.running import embedded, wait_for
@@ -28,18 +28,18 @@ def test_logits_are_bit_identical_whatever_the_pool(tiny_model, name, backend):
         expected = logits(runtime)
         np.testing.assert_array_equal(logits(runtime), expected)
     for options in ({"slots": 1}, {"slots": 7}, {"slots": 3, "stream_trunk": True}):
-        with embedded(tiny_model(name), backend, **options) as (runtime, lender):
+        with embedded(tiny_model(name), backend, **options) as (runtime, pool_server):
             assert bool(runtime.plan.streamed) == ("stream_trunk" in options)
-            for runtime.borrower.overlap in (True, False)[: 1 + (options["slots"] == 7)]:
+            for runtime.pool.overlap in (True, False)[: 1 + (options["slots"] == 7)]:
                 np.testing.assert_array_equal(logits(runtime), expected)
-            wait_for(lambda: lender.cache.pinned == 0)
+            wait_for(lambda: pool_server.cache.pinned == 0)
 
 
 def test_without_overlap_nothing_is_awaited_after_the_last_block(tiny_model, monkeypatch):
     with embedded(tiny_model("granite_bf16"), slots=7) as (runtime, _), monkeypatch.context() as m:
         m.setattr(zmq.Socket, "poll", lambda *_: pytest.fail("It waited for more."))
-        runtime.borrower.overlap, computed = False, []
-        runtime.borrower.apply(Need([0]), computed.extend)
+        runtime.pool.overlap, computed = False, []
+        runtime.pool.apply(Need([0]), computed.extend)
         assert computed == [0]
 
 
@@ -56,44 +56,44 @@ def test_every_header_length_gives_the_same_logits(tmp_path, backend):
 @pytest.mark.parametrize("name", ["granite_bf16", "qwen3_5_moe"])
 def test_a_batch_gives_each_sequence_its_own_logits_for_fewer_reads(tiny_model, name):
     prompts = [TOKENS[:9], TOKENS[3:20], TOKENS[7:12]]
-    with embedded(tiny_model(name), slots=2) as (runtime, lender):
+    with embedded(tiny_model(name), slots=2) as (runtime, pool_server):
         alone = []
         for prompt in prompts:
             cache = runtime.new_cache()
             alone.append([runtime.forward(prompt, cache), runtime.forward([5], cache)])
-        misses_alone, caches = lender.cache.misses, [runtime.new_cache() for _ in prompts]
+        misses_alone, caches = pool_server.cache.misses, [runtime.new_cache() for _ in prompts]
         for step, feeds in enumerate([prompts, [[5]] * 3]):
             run = runtime.begin([Feed(*pair) for pair in zip(caches, feeds, strict=True)])
             while (results := runtime.advance(run, bulk=step == 0)) is None:
                 pass
             np.testing.assert_array_equal(results, [each[step] for each in alone])
-        assert lender.cache.misses - misses_alone < 0.8 * misses_alone
+        assert pool_server.cache.misses - misses_alone < 0.8 * misses_alone
 
 
 def test_the_pool_shrinks_and_grows_under_a_running_model(tiny_model):
-    with embedded(tiny_model("granite"), slots=200) as (runtime, lender):
+    with embedded(tiny_model("granite"), slots=200) as (runtime, pool_server):
         expected = logits(runtime)
-        slots = len(lender.cache.slots)
-        runtime.borrower.lease(runtime.plan.pool)  # it held pins, which must be recalled
-        assert len(lender.cache.slots) < slots
+        slots = len(pool_server.cache.slots)
+        runtime.pool.lease(runtime.plan.pool)  # it held pins, which must be recalled
+        assert len(pool_server.cache.slots) < slots
         np.testing.assert_array_equal(logits(runtime), expected)
-        runtime.borrower.lease(0)
-        wait_for(lambda: lender.cache.holds_everything)
+        runtime.pool.lease(0)
+        wait_for(lambda: pool_server.cache.holds_everything)
         np.testing.assert_array_equal(logits(runtime), expected)
 
 
 def test_a_failed_read_ends_the_pass_and_leaks_no_pin(tmp_path):
     file = tiny.build("granite", tmp_path) / "model.safetensors"
-    with embedded(tmp_path, slots=3) as (runtime, lender):
+    with embedded(tmp_path, slots=3) as (runtime, pool_server):
         expected = logits(runtime)
         run = runtime.begin([Feed(runtime.new_cache(), TOKENS)])
         runtime.advance(run, bulk=True)  # past the embedding, which the worker reads itself
         file.rename(tmp_path / "away")
         with pytest.raises(PyriteError, match=r"model\.safetensors"):
             runtime.advance(run, bulk=True)
-        assert lender.cache.pinned == 0
+        assert pool_server.cache.pinned == 0
         (tmp_path / "away").rename(file)
-        wait_for(lambda: not lender.reading)
+        wait_for(lambda: not pool_server.reading)
         np.testing.assert_array_equal(logits(runtime), expected)
 
 
@@ -112,9 +112,9 @@ def test_lazy_evaluation_never_reads_a_reused_slot(tiny_model, monkeypatch):
 
     with embedded(tiny_model("granite"), "mlx") as (runtime, _):
         expected = logits(runtime)
-    monkeypatch.setattr("pyrite.daemon.pool.Segment", AliasedSegment)
-    with embedded(tiny_model("granite"), "mlx", slots=2) as (runtime, lender):
-        runtime.borrower._segment = lambda number: arrays[lender.pool._segments[number].number]
+    monkeypatch.setattr("pyrite.daemon.pool.memory.Segment", AliasedSegment)
+    with embedded(tiny_model("granite"), "mlx", slots=2) as (runtime, pool_server):
+        runtime.pool._segment = lambda number: arrays[pool_server.pool._segments[number].number]
         np.testing.assert_array_equal(logits(runtime), expected)
         runtime.backend.settle = lambda: None  # releasing before evaluating must show
         assert not np.array_equal(logits(runtime), expected)

@@ -12,8 +12,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from pyrite.shared import processes
 from pyrite.shared.errors import PyriteError
+from pyrite.shared.service import processes
 
 Command = Sequence[str | Path]
 TOOLS = (sys.executable, "-m", "pyrite.tools")

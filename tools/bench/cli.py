@@ -10,8 +10,8 @@ from typing import Any
 
 import click
 
-from pyrite.shared.command import ModelName, Size, echo
 from pyrite.shared.errors import PyriteError
+from pyrite.shared.terminal.command import ModelName, Size, echo
 
 _TOKENS = 1 << 20
 _command = partial(click.command, context_settings={"show_default": True})
@@ -97,12 +97,12 @@ def compare(
     'twin*'. The default is all of them.
     Capped cases need root on Linux, and drop the machine's page cache before each run.
     """
-    from pyrite.tools.bench import cap
-    from pyrite.tools.bench.cases import CASES
-    from pyrite.tools.bench.compare import HEADER, Comparison, trials_of
-    from pyrite.tools.bench.llama import Llama
-    from pyrite.tools.bench.patterns import select
-    from pyrite.tools.bench.workloads import Workloads
+    from pyrite.tools.lab import cap
+    from pyrite.tools.lab.cases import CASES
+    from pyrite.tools.lab.compare import HEADER, Comparison, trials_of
+    from pyrite.tools.lab.llama import Llama
+    from pyrite.tools.lab.patterns import select
+    from pyrite.tools.lab.workloads import Workloads
 
     _clean_up_on_signals()
     cases, work = select(patterns, CASES).values(), work.resolve()
@@ -142,10 +142,10 @@ def timings(model: str, patterns: tuple[str, ...], memory: int | None) -> None:
     A CASE is the name in a row of the table, or a pattern such as 'http*'. The default is all.
     They run in a temporary home, with a service of their own.
     """
-    from pyrite.tools.bench.patterns import select
-    from pyrite.tools.bench.rig import open_rig
-    from pyrite.tools.bench.timing_cases import CASES
-    from pyrite.tools.bench.timings import lines
+    from pyrite.tools.lab.patterns import select
+    from pyrite.tools.lab.rig import open_rig
+    from pyrite.tools.lab.timing_cases import CASES
+    from pyrite.tools.lab.timings import lines
 
     _clean_up_on_signals()
     cases = select(patterns, CASES)
@@ -173,8 +173,8 @@ def quality(
 
     Prints how far the predictions of each OTHER, a pack or a GGUF file, are from MODEL's.
     """
-    from pyrite.tools.bench.llama import Llama
-    from pyrite.tools.bench.quality import table
+    from pyrite.tools.lab.llama import Llama
+    from pyrite.tools.lab.quality import table
 
     llama = Llama(peer_python, Path())
     for line in table(model, others, text, passages, memory, llama):
@@ -193,7 +193,7 @@ def soak(model: str, memory: int, minutes: float, clients: int, kill_every: floa
     The clients are of mixed kinds, and the service is under a memory cap, which needs root on
     Linux.
     """
-    from pyrite.tools.bench.soak import soak
+    from pyrite.tools.lab.soak import soak
 
     if minutes * 60 < 2 * kill_every:
         raise PyriteError("No worker would be killed. Use more --minutes or a lower --kill-every.")

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import psutil
 
 from pyrite.client.connection import astream, get_status
-from pyrite.shared import processes
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.events import Delta, Done
-from pyrite.shared.home import Home
+from pyrite.shared.protocol.status import Status
 from pyrite.shared.requests import Generate, Raw, Sampling
-from pyrite.shared.status import Status
+from pyrite.shared.service import processes
+from pyrite.shared.service.home import Home
 from pyrite.tools.bench.session import Session
 from pyrite.tools.bench.web import Gateway
 

@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterator
 import ml_dtypes
 import numpy as np
 
-from pyrite.shared.matrix import Format, Matrix
-from pyrite.worker.cpu import kernels
-from pyrite.worker.cpu.kernels.target import TARGET, thread_count
+from pyrite.shared.checkpoint.formats import Format, Matrix
+from pyrite.worker.backends.cpu import kernels
+from pyrite.worker.backends.cpu.jit.target import TARGET, thread_count
 
 BF16 = ml_dtypes.bfloat16
 POOL_BYTES = 384 << 20  # far more than any cache, so that weights come from RAM

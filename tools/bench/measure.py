@@ -9,11 +9,11 @@ from pathlib import Path
 import msgspec
 
 from pyrite.client.connection import get_status
-from pyrite.shared import service
+from pyrite.shared.checkpoint.hub import canonical_name, fetch_model
 from pyrite.shared.errors import PyriteError
-from pyrite.shared.hub import canonical_name, fetch_model
+from pyrite.shared.protocol.status import Status
 from pyrite.shared.requests import Generate, Raw
-from pyrite.shared.status import Status
+from pyrite.shared.service import control
 from pyrite.tools.bench import drive, machine, memory
 from pyrite.tools.bench.children import call
 from pyrite.tools.bench.session import temporary_session
@@ -46,7 +46,7 @@ def measure(bench: Benchmark) -> drive.Figures:
     count = bench.prefill + bench.decode + 1  # the last token is chosen and never computed
     texts = passages(bench.text, bench.clients, count)
     flags = {"model": canonical_name(bench.model), "memory": bench.memory}
-    flags = service.canonical_flags(flags | {"context": context_for(count)})
+    flags = control.canonical_flags(flags | {"context": context_for(count)})
     fetch_model(bench.model)  # here, where its progress shows
     disk = call(f"{__package__}.probes:bandwidth", flags["model"], what="Reading the model")
     with temporary_session(flags) as session:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from pyrite.shared import processes
+from pyrite.shared.service import processes
 
 CGROUPS = Path("/sys/fs/cgroup")
 

@@ -2,9 +2,9 @@
 
 from pyrite.daemon.backends import choose_backend
 from pyrite.daemon.planner import Planner
-from pyrite.shared.checkpoint import Checkpoint
-from pyrite.shared.hub import fetch_model
-from pyrite.shared.index import Index
+from pyrite.shared.checkpoint.folder import Checkpoint
+from pyrite.shared.checkpoint.hub import fetch_model
+from pyrite.shared.checkpoint.index import Index
 from pyrite.tools.disk import measure_bandwidth
 
 

@@ -10,13 +10,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from pyrite.client.connection import get_status, stream
-from pyrite.shared import service
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.events import Tokens
-from pyrite.shared.home import Home
+from pyrite.shared.protocol.status import Status
 from pyrite.shared.requests import Raw, Tokenize
-from pyrite.shared.settings import Flags
-from pyrite.shared.status import Status
+from pyrite.shared.service import control
+from pyrite.shared.service.home import Home
+from pyrite.shared.service.settings import Flags
 
 Condition = Callable[[Status], bool]
 
@@ -26,12 +26,12 @@ class Session:
         self.home, self.flags = home, flags
 
     def start(self, **changes: int) -> None:
-        service.launch(self.home, self.flags | changes, lambda: bool(self._status_if(is_ready)))
+        control.launch(self.home, self.flags | changes, lambda: bool(self._status_if(is_ready)))
         self.wait(lambda status: not status.pool.warming)
 
     def restart(self) -> None:
         """Stop and start, so that what the service has saved must come from the disk."""
-        service.stop(self.home)
+        control.stop(self.home)
         if sys.platform == "linux":
             for path in filter(Path.is_file, self.home.root.rglob("*")):
                 with path.open("rb") as file:
@@ -39,7 +39,7 @@ class Session:
                     os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         self.start()
 
-    def wait(self, wanted: Condition, seconds: float = service.START_SECONDS) -> Status:
+    def wait(self, wanted: Condition, seconds: float = control.START_SECONDS) -> Status:
         deadline = time.monotonic() + seconds
         while (status := self._status_if(wanted)) is None:
             if time.monotonic() > deadline:
@@ -81,4 +81,4 @@ def temporary_session(flags: Flags) -> Iterator[Session]:
         try:
             yield session
         finally:
-            service.stop(session.home)
+            control.stop(session.home)

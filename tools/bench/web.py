@@ -9,8 +9,8 @@ from urllib.parse import urlsplit
 
 from pyrite.client.connection import get_status
 from pyrite.shared.errors import PyriteError
-from pyrite.shared.home import Home
-from pyrite.shared.settings import load_settings
+from pyrite.shared.service.home import Home
+from pyrite.shared.service.settings import load_settings
 
 
 class Gateway:

@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 import psutil
 
+from pyrite.shared.checkpoint.tensors import bypass_mac_cache
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.sizes import MiB, format_size
-from pyrite.shared.tensors import bypass_mac_cache
 from pyrite.tools.disk import Bandwidth, measure_bandwidth
 
 SAMPLE_BYTES = 256 * MiB  # more than a processor's cache, or a disk's own RAM

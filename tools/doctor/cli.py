@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 
 import click
 
-from pyrite.shared.command import ModelName, Size, echo
 from pyrite.shared.sizes import format_size
+from pyrite.shared.terminal.command import ModelName, Size, echo
 
 if TYPE_CHECKING:
     from pyrite.tools.doctor.forecast import Forecast
@@ -33,8 +33,9 @@ def doctor(model: str | None, memory: int | None, backend: str) -> None:
     """
     from pyrite.daemon.backends import choose_backend
     from pyrite.daemon.system import total_memory
-    from pyrite.shared import families, hub
-    from pyrite.shared.spinner import Spinner
+    from pyrite.shared.checkpoint import hub
+    from pyrite.shared.spec import families
+    from pyrite.shared.terminal.spinner import Spinner
     from pyrite.tools.bench.machine import hardware
     from pyrite.tools.doctor import bandwidth
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pyrite.daemon.planner import Planner
+from pyrite.shared.checkpoint.index import Index
 from pyrite.shared.errors import PyriteError
-from pyrite.shared.index import Index
 from pyrite.shared.plan import BackendName
 from pyrite.shared.sizes import round_up
 from pyrite.tools.doctor import sketch

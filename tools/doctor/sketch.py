@@ -8,13 +8,13 @@ from typing import Any
 
 from mlx.utils import tree_flatten
 
-from pyrite.shared import families
-from pyrite.shared.index import Index
-from pyrite.shared.matrix import DENSE, MXFP4, MXFP8, Format
-from pyrite.shared.stored import tiled_fp8
-from pyrite.shared.tensors import DTYPES
+from pyrite.shared.checkpoint.formats import DENSE, MXFP4, MXFP8, Format
+from pyrite.shared.checkpoint.index import Index
+from pyrite.shared.checkpoint.stored import tiled_fp8
+from pyrite.shared.checkpoint.tensors import DTYPES
+from pyrite.shared.spec import families
 from pyrite.tools.pack import contents
-from pyrite.worker.architecture import build_model
+from pyrite.worker.model.architecture import build_model
 
 Tensors = dict[str, tuple[str, tuple[int, ...]]]  # by name, the dtype and shape
 
@@ -81,7 +81,7 @@ def _format(config: dict[str, Any], path: str, is_experts: bool) -> Format:
 
 
 def _matrix(path: str, format: Format, shape: tuple[int, ...], dtype: str) -> Tensors:
-    """The tensors that `shared/matrix.py` describes."""
+    """The tensors that `shared/checkpoint/formats.py` describes."""
     *stack, rows, cols = shape
     if format.kind == "fp8":
         tiles = format.shapes(math.prod(shape[:-1]), cols)["scales"]  # which run across the stack

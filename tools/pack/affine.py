@@ -14,7 +14,7 @@ import numba
 import numpy as np
 import platformdirs
 
-from pyrite.shared.matrix import Format, Matrix
+from pyrite.shared.checkpoint.formats import Format, Matrix
 from pyrite.tools.pack.contents import GROUP
 
 F32 = np.float32

@@ -6,8 +6,8 @@ from typing import Any
 
 import click
 
-from pyrite.shared.command import ModelName, echo
 from pyrite.shared.sizes import format_size
+from pyrite.shared.terminal.command import ModelName, echo
 
 
 @click.command()
@@ -32,7 +32,7 @@ def pack(model: str, out: Path, bits: int | None, lossless: bool) -> None:
     from rich import progress
     from rich.console import Console
 
-    from pyrite.shared.hub import fetch_model
+    from pyrite.shared.checkpoint.hub import fetch_model
 
     form: Any = f"{bits}-bit" if bits else "lossless" if lossless else "plain"
     source, out, console = fetch_model(model), out.expanduser(), Console(stderr=True)

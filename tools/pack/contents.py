@@ -3,12 +3,12 @@
 import re
 from typing import Any, Literal, NamedTuple
 
-from pyrite.shared import families
+from pyrite.shared.checkpoint.formats import LOSSLESS, Format
+from pyrite.shared.checkpoint.index import Expert, Index
+from pyrite.shared.checkpoint.stored import Stored
+from pyrite.shared.checkpoint.tensors import Tensor
 from pyrite.shared.errors import PyriteError
-from pyrite.shared.index import Expert, Index
-from pyrite.shared.matrix import LOSSLESS, Format
-from pyrite.shared.stored import Stored
-from pyrite.shared.tensors import Tensor
+from pyrite.shared.spec import families
 
 Form = Literal["plain", "lossless", "8-bit", "4-bit"]
 BASE = "model-base.safetensors"

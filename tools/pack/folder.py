@@ -14,7 +14,7 @@ from pathlib import Path
 import msgspec
 from safetensors import safe_open
 
-from pyrite.shared.checkpoint import PACK_MANIFEST, Manifest
+from pyrite.shared.checkpoint.folder import PACK_MANIFEST, Manifest
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.files import read_json
 from pyrite.shared.sizes import format_size

@@ -8,11 +8,11 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 from itertools import islice
 from pathlib import Path
 
-from pyrite.shared.checkpoint import PACK_VERSION, SHARD_INDEX, Manifest, Unfinished
+from pyrite.shared.checkpoint.folder import PACK_VERSION, SHARD_INDEX, Manifest, Unfinished
+from pyrite.shared.checkpoint.index import Index
+from pyrite.shared.checkpoint.tensors import Tensor
 from pyrite.shared.errors import PyriteError
-from pyrite.shared.index import Index
 from pyrite.shared.sizes import PAGE
-from pyrite.shared.tensors import Tensor
 from pyrite.tools.pack import contents, pieces
 from pyrite.tools.pack.contents import Block, Entry, Form
 from pyrite.tools.pack.folder import Folder, opened

@@ -5,16 +5,16 @@ from functools import partial
 
 import numpy as np
 
-from pyrite.shared.blocks import SECTOR
+from pyrite.shared.checkpoint.blocks import SECTOR
+from pyrite.shared.checkpoint.formats import Format, Matrix
+from pyrite.shared.checkpoint.stored import Stored
+from pyrite.shared.checkpoint.tensors import DTYPES, Tensor
 from pyrite.shared.errors import PyriteError
-from pyrite.shared.matrix import Format, Matrix
 from pyrite.shared.sizes import MiB, round_up
-from pyrite.shared.stored import Stored
-from pyrite.shared.tensors import DTYPES, Tensor
 from pyrite.tools.pack.affine import quantize
 from pyrite.tools.pack.contents import Entry
 from pyrite.tools.pack.shard import Slice, Slices
-from pyrite.worker.cpu import kernels
+from pyrite.worker.backends.cpu import kernels
 
 PIECE_WEIGHTS = 2 * MiB
 Task = Callable[[], Slices]

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
+from pyrite.shared.checkpoint.tensors import DTYPES, bypass_mac_cache
 from pyrite.shared.sizes import PAGE, MiB, round_up
-from pyrite.shared.tensors import DTYPES, bypass_mac_cache
 
 TENSOR_ALIGNMENT = 64
 _FLUSH_BYTES = 64 * MiB

@@ -7,8 +7,8 @@ from typing import Any
 
 import click
 
-from pyrite.shared.command import ModelName, Size
 from pyrite.shared.errors import PyriteError
+from pyrite.shared.terminal.command import ModelName, Size
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 _TOKENS = click.IntRange(1, 1 << 20)
@@ -39,10 +39,10 @@ def simulate(model: str | None, plot: Path | None, as_json: bool, **options: Any
     Records the experts that MODEL chooses on a text, and replays them through the service's own
     cache. The default MODEL is the one that was last used.
     """
-    from pyrite.shared.home import Home
-    from pyrite.shared.hub import fetch_model
-    from pyrite.shared.settings import load_settings
-    from pyrite.shared.spinner import Spinner
+    from pyrite.shared.checkpoint.hub import fetch_model
+    from pyrite.shared.service.home import Home
+    from pyrite.shared.service.settings import load_settings
+    from pyrite.shared.terminal.spinner import Spinner
 
     _check_outputs(options["save"], plot)
     if not (model := model or load_settings(Home.default()).model):

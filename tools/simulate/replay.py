@@ -5,8 +5,8 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from pyrite.daemon.cache import Cache, Policy
-from pyrite.daemon.policy import NextUse
+from pyrite.daemon.pool.cache import Cache, Policy
+from pyrite.daemon.pool.eviction import NextUse
 
 
 class Step(NamedTuple):

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pyrite.shared.checkpoint.index import Index
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.files import write_private
-from pyrite.shared.index import Index
 from pyrite.shared.plan import Plan
 from pyrite.shared.requests import Raw
-from pyrite.shared.spinner import Spinner
+from pyrite.shared.terminal.spinner import Spinner
 from pyrite.tools.bench.text import first_tokens
 
 VERSION = 1
@@ -43,7 +43,7 @@ def record(
     tokens = first_tokens(encoder.encode(Raw(text)).tokens, prefill + decode)
     with open_model(index, plan) as (runtime, _):
         footprint, length = plan.footprint, len(tokens)
-        runtime.borrower.lease(footprint.kv(length) + footprint.scratch(plan.chunk, length))
+        runtime.pool.lease(footprint.kv(length) + footprint.scratch(plan.chunk, length))
         seen: list[list[np.ndarray]] = [[] for _ in runtime.moe_layers]
 
         def tapped(run: Callable[..., Any], rows: list[np.ndarray]) -> Callable[..., Any]:

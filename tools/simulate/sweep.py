@@ -9,11 +9,11 @@ import numpy as np
 from pyrite.daemon.backends import choose_backend
 from pyrite.daemon.planner import LEAST_CONTEXT, Planner
 from pyrite.daemon.system import total_memory
-from pyrite.shared.blocks import Blocks
+from pyrite.shared.checkpoint.blocks import Blocks
+from pyrite.shared.checkpoint.index import Index
 from pyrite.shared.errors import PyriteError
-from pyrite.shared.index import Index
 from pyrite.shared.plan import Plan
-from pyrite.shared.spinner import Spinner
+from pyrite.shared.terminal.spinner import Spinner
 from pyrite.tools.bench.text import passages
 from pyrite.tools.disk import measure_bandwidth
 from pyrite.tools.simulate import routing

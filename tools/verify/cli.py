@@ -5,8 +5,8 @@ from pathlib import Path
 
 import click
 
-from pyrite.shared.command import ModelName, Size, echo
 from pyrite.shared.errors import PyriteError
+from pyrite.shared.terminal.command import ModelName, Size, echo
 
 
 @click.command()
@@ -46,8 +46,8 @@ def verify(model: str, tokens: int, text: Path | None, backend: str, memory: int
             "verify needs PyTorch, which is not installed. Install Pyrite with its `verify` extra, "
             "or run `pip install torch` in Pyrite's environment."
         )
-    from pyrite.shared.hub import fetch_model
-    from pyrite.shared.spinner import Spinner
+    from pyrite.shared.checkpoint.hub import fetch_model
+    from pyrite.shared.terminal.spinner import Spinner
 
     folder = fetch_model(model)
     with Spinner("Loading transformers") as spinner:

@@ -8,11 +8,11 @@ import transformers
 from pyrite.daemon.backends import choose_backend
 from pyrite.daemon.planner import Planner
 from pyrite.daemon.system import total_memory
+from pyrite.shared.checkpoint.index import Index
 from pyrite.shared.errors import PyriteError
-from pyrite.shared.index import Index
 from pyrite.shared.plan import Plan
 from pyrite.shared.requests import Raw
-from pyrite.shared.spinner import Spinner
+from pyrite.shared.terminal.spinner import Spinner
 from pyrite.tools.bench.text import passages
 from pyrite.tools.verify import report
 from pyrite.tools.verify.compare import compare

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from pyrite.shared.index import Index
+from pyrite.shared.checkpoint.index import Index
 from pyrite.shared.plan import Plan
 from pyrite.tools.embedded import open_model
 from pyrite.tools.verify import steps
-from pyrite.worker.backend import Array
+from pyrite.worker.backends.base import Array
 
 DECODED = 8  # the last tokens go through one at a time, since decode has kernels of its own
 MOST_LOGITS = 256  # rows, each of which can take a megabyte in several copies

@@ -11,17 +11,17 @@ from tokenizers import Encoding
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.files import read_json
 from pyrite.shared.requests import Chat, Generate, Infill, Prompt, Raw
-from pyrite.worker.text import infill
-from pyrite.worker.text.chat import ChatTemplate
-from pyrite.worker.text.parser import Shape
-from pyrite.worker.text.reply import Constraining, Reply
+from pyrite.worker.text.completion import Completion, Constraining
+from pyrite.worker.text.parsing.parser import Shape
+from pyrite.worker.text.prompt import infill
+from pyrite.worker.text.prompt.chat import ChatTemplate
 from pyrite.worker.text.sampler import Defaults, Sampler
 from pyrite.worker.text.vocabulary import BREAK, Vocabulary, token_text
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
 
-    from pyrite.worker.text.constraint import Constraint
+    from pyrite.worker.text.structured.constraint import Constraint
 
 # Clients count beyond a short context in order to trim. Tokenizing takes 350 bytes a token.
 COUNTED_TOKENS = 131_072
@@ -98,7 +98,7 @@ class Text:
         encoded: Encoded,
         max_tokens: int,
         constraint: Constraining | None = None,
-    ) -> Reply:
+    ) -> Completion:
         """Without a `constraint` from elsewhere, one is made here if the request needs it."""
         self._check_ids(request.feed, "The feed")
         tokens, shape, ends = encoded.tokens, encoded.shape, self._ends_of(request)
@@ -106,12 +106,12 @@ class Text:
         forced = shape.must_call and not request.feed
         if constraint is None and (forced or is_constrained(request)):
             constraint = self.constrain(request, shape)
-        return Reply(
+        return Completion(
             request, tokens, max_tokens, self._vocabulary, shape, ends, sampler, constraint
         )
 
     def constrain(self, request: Generate, shape: Shape) -> "Constraint":
-        from pyrite.worker.text.constraint import Constraint
+        from pyrite.worker.text.structured.constraint import Constraint
 
         ends = sorted(self._ends_of(request))
         return Constraint(self._index, self._vocabulary, shape, request.json_schema, ends)
@@ -184,7 +184,7 @@ class Text:
 
     @cached_property
     def _index(self) -> "LLTokenizer":
-        from pyrite.worker.text.constraint import index_vocabulary
+        from pyrite.worker.text.structured.constraint import index_vocabulary
 
         if not self._ends:
             raise PyriteError("The model names no end token. Set eos_token_id in its config.json.")

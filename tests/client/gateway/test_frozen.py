@@ -7,7 +7,7 @@ import socket
 import httpx2
 import pytest
 
-from pyrite.daemon.gateway import FROZEN_SECONDS, Pulse
+from pyrite.daemon.supervisor.gateway import FROZEN_SECONDS, Pulse
 from support import running
 from support.running import wait_for
 

@@ -13,8 +13,8 @@ from openai.types.responses import ResponseInputItemParam
 
 from pyrite.client.gateway.app import PROTOCOLS
 from pyrite.client.gateway.decoding import convert
-from pyrite.shared import wire
 from pyrite.shared.errors import PyriteError
+from pyrite.shared.protocol import wire
 from pyrite.shared.requests import Generate, ToolCall, Turn
 
 CHAT, COMPLETIONS, RESPONSES, MESSAGES, INFILL = PROTOCOLS

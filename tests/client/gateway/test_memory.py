@@ -17,10 +17,10 @@ import httpx2
 import psutil
 import pytest
 
-from pyrite.client.gateway.chat import ChatBody, ChatReply
 from pyrite.client.gateway.connection import MAX_CONNECTIONS
 from pyrite.client.gateway.encoding import gathered, pieces
 from pyrite.client.gateway.intake import MAX_BYTES
+from pyrite.client.gateway.protocols.chat import ChatBody, ChatReply
 from pyrite.shared.events import Candidate, Delta, Done, TokenLogprobs
 from pyrite.shared.sizes import MiB
 from support import running

@@ -13,8 +13,8 @@ import pytest
 
 from pyrite.client.gateway.app import PROTOCOLS, build_app
 from pyrite.client.gateway.intake import MAX_BYTES
-from pyrite.daemon.dispatcher import MAX_REQUESTS
-from pyrite.shared.settings import Settings
+from pyrite.daemon.supervisor.dispatcher import MAX_REQUESTS
+from pyrite.shared.service.settings import Settings
 from support.running import wait_for
 
 KEY, SECRET = "the-key-9f3a", "a-private-prompt"

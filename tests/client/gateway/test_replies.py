@@ -16,7 +16,7 @@ from pyrite.client.gateway.app import PROTOCOLS
 from pyrite.client.gateway.decoding import convert
 from pyrite.client.gateway.encoding import pieces
 from pyrite.client.gateway.errors import error_body
-from pyrite.client.gateway.spool import Spool
+from pyrite.client.gateway.memory.spool import Spool
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.events import Candidate, Delta, Done, TokenLogprobs
 from pyrite.shared.requests import ToolCall

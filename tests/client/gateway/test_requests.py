@@ -12,8 +12,8 @@ from starlette.exceptions import HTTPException
 
 from pyrite.client.gateway.app import PROTOCOLS
 from pyrite.client.gateway.decoding import convert, parse_object
-from pyrite.client.gateway.survey import MAX_DEPTH, MAX_VALUES, WINDOW, survey
-from pyrite.client.gateway.unsupported import NEUTRAL, refuse_unsupported
+from pyrite.client.gateway.memory.survey import MAX_DEPTH, MAX_VALUES, WINDOW, survey
+from pyrite.client.gateway.protocols.unsupported import NEUTRAL, refuse_unsupported
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.requests import Infill, Raw, Sampling, Tool, ToolCall, Turn
 

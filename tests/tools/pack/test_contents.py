@@ -11,12 +11,12 @@ import xxhash
 from safetensors import deserialize, safe_open
 from safetensors.numpy import load_file, save_file
 
-from pyrite.shared.blocks import expert_blocks
+from pyrite.shared.checkpoint.blocks import expert_blocks
+from pyrite.shared.checkpoint.index import Index
 from pyrite.shared.errors import PyriteError
-from pyrite.shared.index import Index
 from pyrite.tools.pack import pieces
 from pyrite.tools.pack.packer import pack
-from pyrite.worker.cpu.kernels import dequantize
+from pyrite.worker.backends.cpu.kernels import dequantize
 from support import tiny
 
 BF16 = ml_dtypes.bfloat16

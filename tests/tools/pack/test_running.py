@@ -6,9 +6,9 @@ import shutil
 import numpy as np
 import pytest
 
+from pyrite.shared.checkpoint.index import Index
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.events import Done
-from pyrite.shared.index import Index
 from pyrite.shared.requests import Generate, Raw
 from pyrite.tools.pack.packer import pack
 from support import tiny, tiny_mlx

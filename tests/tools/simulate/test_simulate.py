@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 
+from pyrite.shared.checkpoint.index import Index
 from pyrite.shared.errors import PyriteError
-from pyrite.shared.index import Index
 from pyrite.tools.cli import main
 from pyrite.tools.simulate import routing
 from pyrite.tools.simulate.replay import Belady, LeastRecent, Step, replay

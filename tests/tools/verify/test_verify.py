@@ -9,9 +9,9 @@ from click.testing import CliRunner
 
 from pyrite.tools.cli import main
 from pyrite.tools.pack.packer import pack
-from pyrite.worker import loader
-from pyrite.worker.borrower import Borrower
-from pyrite.worker.moe import StreamingMoE
+from pyrite.worker.model import loader
+from pyrite.worker.model.moe import StreamingMoE
+from pyrite.worker.pool_client import PoolClient
 from support import tiny, tiny_mlx
 
 needs_torch = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs PyTorch")
@@ -102,11 +102,11 @@ class TestFaults:
     def test_one_read_from_a_wrong_slot(self, tiny_model, monkeypatch, name):
         earlier = []
 
-        def bind(self, block, original=Borrower._bind):
+        def bind(self, block, original=PoolClient._bind):
             earlier.append(original(self, block))
             return earlier[-2 if len(earlier) == 5 else -1]
 
-        monkeypatch.setattr(Borrower, "_bind", bind)
+        monkeypatch.setattr(PoolClient, "_bind", bind)
         found = failures(verify(tiny_model(name)))
         assert found["routed experts"] == ("1" if name == "deepseek_v2" else "0")
         assert "attention" not in found

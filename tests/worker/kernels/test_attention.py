@@ -2,7 +2,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from pyrite.worker.cpu import kernels
+from pyrite.worker.backends.cpu import kernels
 
 BF16 = ml_dtypes.bfloat16
 SHAPES = {  # heads, KV heads, key size, value size, and the cache's type

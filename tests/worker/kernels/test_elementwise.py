@@ -5,7 +5,7 @@ import pytest
 from mlx_lm.models.gated_delta import gated_delta_ops
 from numpy.testing import assert_allclose
 
-from pyrite.worker.cpu import kernels
+from pyrite.worker.backends.cpu import kernels
 
 
 def normal(*shape, seed=0):

@@ -7,9 +7,9 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
+from pyrite.shared.checkpoint.formats import Format, Matrix
 from pyrite.shared.errors import PyriteError
-from pyrite.shared.matrix import Format, Matrix
-from pyrite.worker.cpu import kernels
+from pyrite.worker.backends.cpu import kernels
 
 BF16 = ml_dtypes.bfloat16
 

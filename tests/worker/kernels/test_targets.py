@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from pyrite.worker.cpu.kernels import jit, target
+from pyrite.worker.backends.cpu.jit import compiler, target
 
 HERE = Path(__file__).parent
 
@@ -35,7 +35,7 @@ FOR_APPLE_SILICON = """
 import ctypes
 import llvmlite.binding as llvm
 import numpy as np
-from pyrite.worker.cpu.kernels import jit
+from pyrite.worker.backends.cpu.kernels import jit
 
 def compile_only(name, build):
     print(name.rsplit("_", 1)[0], build()[:8].hex())
@@ -60,7 +60,7 @@ def python(*arguments, **environment):
 @pytest.mark.skipif(not target.TARGET.wide, reason="the other tests ran the portable kernels")
 def test_portable_kernels_pass_the_same_tests():
     others = [HERE / f"test_{name}.py" for name in ("products", "attention", "elementwise")]
-    wide = "from pyrite.worker.cpu.kernels.target import TARGET; print(TARGET.wide)"
+    wide = "from pyrite.worker.backends.cpu.jit.target import TARGET; print(TARGET.wide)"
     assert python("-c", wide, PYRITE_KERNELS="portable") == "False\n"
     assert "passed" in python("-m", "pytest", "-qx", *others, PYRITE_KERNELS="portable")
 
@@ -75,11 +75,11 @@ def test_kernels_compile_for_arm64():
 
 def test_cache_is_reused_and_survives_damage(tmp_path):
     path = tmp_path / "kernels" / "name"
-    assert jit.cached(path, lambda: b"first") == b"first"
-    assert jit.cached(path, lambda: b"unused") == b"first"
+    assert compiler.cached(path, lambda: b"first") == b"first"
+    assert compiler.cached(path, lambda: b"unused") == b"first"
     path.write_bytes(path.read_bytes()[:-1])
-    assert jit.cached(path, lambda: b"again") == b"again"
-    assert jit.cached(path / "not a folder", lambda: b"uncached") == b"uncached"
+    assert compiler.cached(path, lambda: b"again") == b"again"
+    assert compiler.cached(path / "not a folder", lambda: b"uncached") == b"uncached"
 
 
 @pytest.mark.parametrize(

@@ -5,9 +5,9 @@ import pytest
 
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.requests import Chat, Generate, Turn
-from pyrite.worker.cpu import eager
-from pyrite.worker.prefix_files import PrefixFiles
-from pyrite.worker.runtime import Feed
+from pyrite.worker.backends.cpu import eager
+from pyrite.worker.engine.runtime import Feed
+from pyrite.worker.kv.prefix_files import PrefixFiles
 from support import tiny
 from support.running import embedded, service
 
@@ -56,9 +56,9 @@ def test_pieces_that_straddle_output_groups_give_identical_logits(tmp_path):
     folder = tiny.build("deepseek_v4", tmp_path, o_lora_rank=512, moe_intermediate_size=256)
     with embedded(folder) as (runtime, _):
         resident = run(runtime, [40, 1], bulk=True)
-    with embedded(folder, slots=2, stream_trunk=True) as (runtime, lender):
+    with embedded(folder, slots=2, stream_trunk=True) as (runtime, pool_server):
         path = "layers.0.attn.wo_a"
-        first = lender.blocks.pooled[lender.blocks.pieces[path][0]]
+        first = pool_server.blocks.pooled[pool_server.blocks.pieces[path][0]]
         assert 512 % first.matrices[path].rows
         assert np.array_equal(run(runtime, [40, 1], bulk=True), resident)
 

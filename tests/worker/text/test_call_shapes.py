@@ -2,7 +2,7 @@
 
 import pytest
 
-from pyrite.worker.text import formats
+from pyrite.worker.text.parsing import call_formats
 from support.answers import THINK, parse
 
 PARIS = ("weather", {"city": "Paris", "days": 2})
@@ -22,7 +22,7 @@ EVERY = [*TAGGED, "HERMES", "GRANITE", "MISTRAL_LIST", "MISTRAL", "DEEPSEEK_V3",
 
 
 def write(form, *calls):
-    return getattr(formats, form).write(list(calls))
+    return getattr(call_formats, form).write(list(calls))
 
 
 @pytest.mark.parametrize(
@@ -86,7 +86,7 @@ def test_one_call(form, text):
 @pytest.mark.parametrize("form", TAGGED)
 @pytest.mark.parametrize("missing", [{0}, {1}, {0, 1}, {1, 2}, {3}, set(range(40))], ids=str)
 def test_a_parameter_that_is_left_open(form, missing):
-    end = getattr(formats, form).parameter.split("$value")[1].lstrip("\n")
+    end = getattr(call_formats, form).parameter.split("$value")[1].lstrip("\n")
     *starts, last = write(form, *[PARIS] * 20).split(end)
     text = "".join(each + ("" if place in missing else end) for place, each in enumerate(starts))
     assert parse(f"{text}{last}\nDone.", form) == ("\nDone.", "", [PARIS] * 20)
@@ -94,7 +94,7 @@ def test_a_parameter_that_is_left_open(form, missing):
 
 @pytest.mark.parametrize("form", TAGGED)
 def test_a_parameter_that_the_tool_lacks_is_not_folded_into_an_open_one(form):
-    end = getattr(formats, form).parameter.split("$value")[1].strip()
+    end = getattr(call_formats, form).parameter.split("$value")[1].strip()
     call = ("weather", {"city": "Paris", "country": "France", "days": 2, "zone": "CET"})
     text = write(form, call).replace(f"\n{end}", end)
     for count in (1, 4):

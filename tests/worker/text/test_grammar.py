@@ -6,8 +6,8 @@ import pytest
 
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.requests import Chat, Generate, Raw, Tool, Turn
-from pyrite.worker.text import formats
-from pyrite.worker.text.parser import Shape
+from pyrite.worker.text.parsing import call_formats
+from pyrite.worker.text.parsing.parser import Shape
 from support.constrained import FORMS, PLAIN, babble, model_for
 from support.text_models import CLOCK, WEATHER, Model, calls_of
 
@@ -48,7 +48,7 @@ def test_a_forced_call_fits_its_schema(tmp_path, name, tokens):
 @pytest.mark.parametrize("style", ["bytes", "sentencepiece"])
 @pytest.mark.parametrize(
     "shape",
-    [Shape(), Shape(think=("<think>", "</think>"), thinking=True), Shape(formats.HARMONY)],
+    [Shape(), Shape(think=("<think>", "</think>"), thinking=True), Shape(call_formats.HARMONY)],
     ids=["plain", "thinking", "harmony"],
 )
 def test_json_fits_its_schema(tmp_path, style, shape):
@@ -108,5 +108,5 @@ def test_a_forced_call_takes_an_awkward_schema(tmp_path, value, kind):
     chat = Chat([Turn("user", "x")], [Tool("f", "", schema)], "required", "f")
     model = Model(tmp_path, PLAIN)
     wanted = {"pattern": kind(12)}
-    answer = model.say(chat, formats.PROMPTED.write([("f", wanted)]))[1]
+    answer = model.say(chat, call_formats.PROMPTED.write([("f", wanted)]))[1]
     assert calls_of(answer) == [("f", wanted)]

@@ -7,8 +7,9 @@ from functools import cache
 import pytest
 
 from pyrite.shared.requests import Chat, Tool, ToolCall, Turn
-from pyrite.worker.text import formats, jinja
-from pyrite.worker.text.chat import ChatTemplate
+from pyrite.worker.text.parsing import call_formats
+from pyrite.worker.text.prompt import jinja
+from pyrite.worker.text.prompt.chat import ChatTemplate
 from support.outside import outside
 from support.text_models import BOS, CLOCK, EOS, WEATHER, Model, calls_of
 
@@ -136,11 +137,11 @@ def test_every_schema_is_shown(load, maker):
 @pytest.mark.parametrize("maker", MAKERS)
 def test_the_calls_that_a_template_writes_are_read_back(load, maker):
     model, form, end = load(maker), template(maker).form, template(maker).after_answer.strip()
-    assert form == getattr(formats, MAKERS[maker])
+    assert form == getattr(call_formats, MAKERS[maker])
     arguments = {"city": ' 7\n"é" \\', "days": 2, "unit": None, "hours": [True, False]}
     turns = [ASK, call("a", json.dumps(arguments)), result("a")]
     written = model.prompt(Chat(turns, [WEATHER])).partition(ASK.content)[2]
-    start = written.index(" to=" if form == formats.HARMONY else form.opening.strip())
+    start = written.index(" to=" if form == call_formats.HARMONY else form.opening.strip())
     written = written[start:].partition(end or "<|observation|>")[0]
     for reasoning in ("none", "high"):
         answer = model.say(Chat([ASK], [WEATHER], reasoning=reasoning), written)[1]

@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from pyrite.worker.text import formats
-from pyrite.worker.text.parser import Parser, Shape
+from pyrite.worker.text.parsing import call_formats
+from pyrite.worker.text.parsing.parser import Parser, Shape
 from support.answers import THINK, TOOLS, parse
 from support.text_models import join
 
@@ -59,14 +59,14 @@ def test_what_is_written_is_read_back(form):
     for _ in range(15):
         arguments = {"city": "".join(rng.choices(pieces, k=rng.randrange(5))), "hours": [True]}
         calls = [("weather", arguments)] * rng.randint(1, 2)
-        assert parse(getattr(formats, form).write(calls), form) == ("", "", calls)
+        assert parse(getattr(call_formats, form).write(calls), form) == ("", "", calls)
 
 
 @pytest.mark.parametrize("form", ANSWERS)
 def test_a_damaged_call_is_kept_as_text(form):
     rng = random.Random(1)
     for _ in range(40):
-        text = getattr(formats, form).write(CALLS[:1])
+        text = getattr(call_formats, form).write(CALLS[:1])
         start = rng.randrange(len(text))
         text = text[:start] + rng.choice(["", "<", '"', " "]) + text[start + rng.randint(1, 60) :]
         said, _, calls = parse(text, form)
@@ -94,7 +94,7 @@ def test_lookalikes_are_text(text):
 
 def test_a_broken_call_does_not_hold_back_the_rest_of_the_answer():
     text = "<tool_call>{name: weather} is how one is written."
-    assert join(Parser(Shape(formats.HERMES, TOOLS)).feed(text)).text == text
+    assert join(Parser(Shape(call_formats.HERMES, TOOLS)).feed(text)).text == text
 
 
 def test_granite_may_spell_its_marker_without_bars():
@@ -136,7 +136,9 @@ class TestCallsInReasoning:
     def test_calls_on_their_own_lines_are_made_unless_the_answer_makes_others(self, form):
         thought = "<think>Hm.\n$\nNow I wait.</think>"
         assert self.parse(f"{thought}One moment.", form)[::2] == ("One moment.", CALLS)
-        assert self.parse(thought + getattr(formats, form).write(CALLS[1:]), form)[2] == CALLS[1:]
+        assert (
+            self.parse(thought + getattr(call_formats, form).write(CALLS[1:]), form)[2] == CALLS[1:]
+        )
         assert self.parse("<think>Like so:\n```xml\n$\n```</think>Hello.", form)[2] == []
 
     @pytest.mark.parametrize("end", ["", "</think>\n"])
@@ -145,7 +147,7 @@ class TestCallsInReasoning:
 
     def test_a_forced_call_is_the_one_after_the_reasoning(self, form):
         forced = [("weather", {"city": "Rome", "days": 1})]
-        text = f"<think>$</think>{getattr(formats, form).write(forced)}"
+        text = f"<think>$</think>{getattr(call_formats, form).write(forced)}"
         assert self.parse(text, form, must_call=True) == ("", ANSWERS[form], forced)
 
     def test_an_unfinished_call_does_not_swallow_the_end_of_the_reasoning(self, form):

@@ -6,11 +6,11 @@ import re
 
 import pytest
 
-from pyrite.worker.text import formats
-from pyrite.worker.text.incoming import Incoming
+from pyrite.worker.text.parsing import call_formats
+from pyrite.worker.text.parsing.incoming import Incoming
 from support.answers import THINK, parse
 
-FORMS = [name for name, form in vars(formats).items() if form in formats.FORMATS]
+FORMS = [name for name, form in vars(call_formats).items() if form in call_formats.FORMATS]
 TAGGED = [name for name in FORMS if name != "HARMONY"]
 CALLS = [("weather", {"city": "a", "days": 2}), ("weather_clock", {}), ("unknown", {"a": [1]})]
 NOISE = [*THINK, " ", "\n", "\r\n", '"', "\\", "{", "}", "[", "]", ",", "<", "é", "\0", "1e999"]
@@ -21,7 +21,7 @@ FRAGMENT = re.compile(r"<[^<>]*>|\[[A-Z_]+\]|\w+|.", re.DOTALL)
 def damaged(form, rng):
     """Calls with fragments dropped, repeated and added."""
     calls = rng.choices(CALLS, k=rng.randint(1, 3))
-    fragments = FRAGMENT.findall(getattr(formats, form).write(calls))
+    fragments = FRAGMENT.findall(getattr(call_formats, form).write(calls))
     extras = fragments + NOISE + (HARMONY_NOISE * 5 if form == "HARMONY" else [])
     for _ in range(rng.randrange(6)):
         start = rng.randrange(len(fragments) + 1)
@@ -55,7 +55,7 @@ def test_no_text_is_lost(form):
 
 @pytest.mark.parametrize("form", TAGGED)
 def test_a_word_put_anywhere_comes_out_somewhere(form):
-    fragments = FRAGMENT.findall(getattr(formats, form).write(CALLS))
+    fragments = FRAGMENT.findall(getattr(call_formats, form).write(CALLS))
     for place in range(len(fragments) + 1):
         text = "".join([*fragments[:place], " 語 ", *fragments[place:]])
         found = json.dumps(parse(text, form, cuts=[20]), ensure_ascii=False)
@@ -75,7 +75,7 @@ def test_the_work_grows_as_the_answer_does(form, monkeypatch):
         return len(work)
 
     rng = random.Random(form)
-    whole = getattr(formats, form).write(CALLS[:1] * 2)
+    whole = getattr(call_formats, form).write(CALLS[:1] * 2)
     fragments = FRAGMENT.findall(whole)
     cases = [("", whole[: whole.rindex("city") + 2]), (whole[: whole.index("city") - 1], " ")]
     cases.append(("", re.sub(r"</[^<>]*(parameter|arg_value)>", "", whole)))

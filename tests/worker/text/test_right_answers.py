@@ -10,8 +10,8 @@ import pytest
 from jsonschema import Draft202012Validator
 
 from pyrite.shared.requests import Sampling
-from pyrite.worker.text import formats
-from pyrite.worker.text.parser import Shape
+from pyrite.worker.text.parsing import call_formats
+from pyrite.worker.text.parsing.parser import Shape
 from support.constrained import FORMS, TEXT, babble, model_for, recite, run
 from support.random_schemas import an_object, example, shuffled, spell
 from support.text_models import WEATHER, calls_of
@@ -22,7 +22,7 @@ OSLO = {"days": 2, "city": "Oslo"}
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    return model_for(tmp_path_factory.mktemp("model"), formats.HERMES)
+    return model_for(tmp_path_factory.mktemp("model"), call_formats.HERMES)
 
 
 def case(seed, make=example):
@@ -53,7 +53,7 @@ def test_whatever_the_mask_allows_ends_and_fits(model):
 
 
 def write_call(rng, form, arguments):
-    if form.call == formats.OBJECT:
+    if form.call == call_formats.OBJECT:
         return form.opening + spell(rng, {"name": "f", "arguments": arguments}) + form.closing
     written = spell(rng, arguments)
     if form.parameter:
@@ -87,7 +87,7 @@ def test_a_forced_call_is_the_one_that_the_model_would_make(tmp_path, name):
 
 
 QWEN = "<function=weather>\n<parameter=days>\n2\n</parameter>\n<parameter=city>\nOslo\n</parameter>\n</function>"  # noqa: E501
-HERMES = formats.HERMES.write([("weather", OSLO)])
+HERMES = call_formats.HERMES.write([("weather", OSLO)])
 BODY = "<|message|>" + json.dumps(OSLO)
 
 
@@ -119,7 +119,9 @@ def test_a_forced_call_may_be_framed_as_a_free_one_is(tmp_path, name, text):
 
 
 def test_a_call_in_the_reasoning_that_breaks_the_schema_cannot_end_the_answer(model):
-    shape = Shape(formats.HERMES, {"weather": WEATHER.parameters}, True, think=THINK, thinking=True)
+    shape = Shape(
+        call_formats.HERMES, {"weather": WEATHER.parameters}, True, think=THINK, thinking=True
+    )
     wrong = HERMES.replace("2", "20")
     for text in (wrong, wrong + HERMES):
         assert recite(model, text, shape=shape)[0] == "length"

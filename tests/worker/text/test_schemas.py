@@ -15,15 +15,15 @@ import pytest
 from pydantic import BaseModel, Field
 
 from pyrite.shared.errors import PyriteError
-from pyrite.worker.text import formats
-from pyrite.worker.text.parser import Shape
+from pyrite.worker.text.parsing import call_formats
+from pyrite.worker.text.parsing.parser import Shape
 from pyrite.worker.text.structured.flatten import KEYWORDS
 from support.constrained import TEXT, babble, model_for, recite
 
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    return model_for(tmp_path_factory.mktemp("model"), formats.HERMES)
+    return model_for(tmp_path_factory.mktemp("model"), call_formats.HERMES)
 
 
 def outcome(model, schema, text):
@@ -220,7 +220,7 @@ def test_any_json_is_a_working_schema_or_is_refused(model):
     endings = []
     for seed in range(300):
         schema = nonsense(random.Random(seed))
-        form = formats.QWEN_XML if seed % 2 else formats.HERMES
+        form = call_formats.QWEN_XML if seed % 2 else call_formats.HERMES
         for answer, shape in ((schema, TEXT), (None, Shape(form, {"f": schema}, True, True))):
             try:
                 endings.append(babble(model, shape, seed, answer, max_tokens=300)[0])

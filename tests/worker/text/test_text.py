@@ -7,7 +7,7 @@ import pytest
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.requests import Chat, Infill, Raw, Turn
 from pyrite.worker.text import Text
-from pyrite.worker.text.chat import MAX_TURNS
+from pyrite.worker.text.prompt.chat import MAX_TURNS
 from support.text_models import BOS, EOS, Model
 
 QWEN = ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>", "<|file_sep|>", "<|repo_name|>"]

@@ -12,7 +12,7 @@ import jsonschema_rs
 import msgspec
 
 from pyrite.shared.errors import PyriteError
-from pyrite.worker.text.schema import Schema
+from pyrite.worker.text.parsing.argument_types import Schema
 from pyrite.worker.text.structured.patterns import standard
 from pyrite.worker.text.structured.rules import Unenforceable
 from pyrite.worker.text.structured.string_formats import FORMATS

@@ -6,7 +6,7 @@ A tool's schema need not be valid, so every reader here skips a keyword of the w
 from collections.abc import Iterator
 from typing import Any
 
-from pyrite.worker.text.schema import Schema
+from pyrite.worker.text.parsing.argument_types import Schema
 from pyrite.worker.text.structured.document import Document
 from pyrite.worker.text.structured.rules import Unenforceable
 

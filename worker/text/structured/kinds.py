@@ -6,7 +6,7 @@ from typing import Any
 
 import jsonschema_rs
 
-from pyrite.worker.text.schema import Schema
+from pyrite.worker.text.parsing.argument_types import Schema
 from pyrite.worker.text.structured.document import Document
 from pyrite.worker.text.structured.flatten import SCALAR_KEYWORDS, Conjunction, Flattener
 from pyrite.worker.text.structured.numerals import Number, read_number

@@ -1,0 +1,1 @@
+"""What requests cost in the gateway's memory, and the limits on that."""

@@ -1,0 +1,1 @@
+"""Each HTTP API's requests and replies."""

@@ -1,0 +1,1 @@
+"""What `pyrite-client` shows and keeps."""

@@ -1,0 +1,1 @@
+"""The daemon's child processes, and the requests that pass between them and the clients."""

@@ -1,0 +1,1 @@
+"""The messages between processes. Those that programs use are `requests` and `events`, above."""

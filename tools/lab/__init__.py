@@ -1,0 +1,1 @@
+"""The maintainers' tools: `compare`, `quality`, `soak` and `timings`."""

@@ -1,0 +1,1 @@
+"""A small tracing compiler, which turns Python into machine code through LLVM."""

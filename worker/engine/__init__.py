@@ -1,0 +1,1 @@
+"""Continuous batching: from a request to the passes that answer it."""

@@ -1,0 +1,90 @@
+"""A model that is connected to the pool, and the passes that run through it."""
+
+import socket
+import time
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from pyrite.shared.checkpoint.blocks import Blocks
+from pyrite.shared.checkpoint.index import Index
+from pyrite.shared.plan import Plan
+from pyrite.worker.backends.base import Array, open_backend
+from pyrite.worker.engine.lockstep import Pass
+from pyrite.worker.kv.cache import SequenceCache, new_cache
+from pyrite.worker.model.loader import Loader
+from pyrite.worker.pool_client import PoolClient
+
+
+class Feed(NamedTuple):
+    """One sequence's part in a pass."""
+
+    cache: SequenceCache
+    tokens: list[int]
+    logits: int = 1  # for how many of the last tokens
+
+
+class Runtime:
+    def __init__(
+        self, index: Index, plan: Plan, address: str, name: str, segments: socket.socket
+    ) -> None:
+        self.plan = plan
+        blocks = Blocks(index, plan)
+        self.backend = open_backend(plan, index.kv_dtype)
+        self.pool = PoolClient(address, name, segments, plan, blocks, self.backend)
+        loader = Loader(index, plan, blocks, self.backend, self.pool)
+        self.model, self.moe_layers = loader.model, loader.moe_layers
+        self._prefetcher = loader.prefetcher
+        self._current: Pass | None = None
+        self._in_passes = self._waited = 0.0
+
+    @property
+    def seconds(self) -> dict[str, float]:
+        experts = sum(layer.seconds for layer in self.moe_layers)
+        trunk = self._in_passes - experts - self._waited
+        return {"wait": self._waited, "experts": experts, "trunk": trunk}
+
+    def new_cache(self) -> SequenceCache:
+        return new_cache(self.model, self.backend)
+
+    def begin(self, feeds: Sequence[Feed]) -> Pass:
+        tokens = [token for feed in feeds for token in feed.tokens]
+        for layer in self.moe_layers:
+            layer.foresee(tokens)
+        return Pass([(partial(self._call_model, feed), feed.logits) for feed in feeds])
+
+    def advance(self, run: Pass, bulk: bool) -> list[np.ndarray] | None:
+        """Run one layer. After the last, return each remaining lane's logits."""
+        start, waited = time.perf_counter(), self.pool.waited
+        if run is not self._current:
+            self._prefetcher.restart()
+        self._current, self.backend.bulk = run, bulk
+        try:
+            if run.advance():
+                return None
+            logits = self.backend.to_numpy(*(lane.waiting for lane in run.lanes))
+            self._current = None
+            self.pool.rest()
+            return logits
+        finally:
+            self._in_passes += time.perf_counter() - start
+            self._waited += self.pool.waited - waited
+
+    def forward(
+        self, tokens: Sequence[int], cache: SequenceCache, logits: int = 1, bulk: bool | None = None
+    ) -> np.ndarray:
+        """A whole pass for one sequence: the logits of its last `logits` tokens."""
+        run = self.begin([Feed(cache, list(tokens), logits)])
+        while (result := self.advance(run, len(tokens) > 1 if bulk is None else bulk)) is None:
+            pass
+        cache.commit(list(tokens))
+        return result[0]
+
+    def _call_model(self, feed: Feed) -> Array:
+        tokens = self.backend.array(np.array([feed.tokens], np.int32))
+        logits = self.model(tokens, cache=feed.cache.layers)
+        # A state that stayed lazy would keep its whole graph, which reads slots long released.
+        self.backend.hold([layer.state for layer in feed.cache.layers if layer is not None])
+        return logits[0, -feed.logits :]

@@ -1,0 +1,1 @@
+"""mlx-lm's model, with Pyrite's layers in place of those that hold weights."""

@@ -1,0 +1,1 @@
+"""From an answer's text to its reasoning, its words and its tool calls."""
