@@ -14,10 +14,11 @@ from pyrite.shared.errors import PyriteError
 from pyrite.shared.protocol.status import Status
 from pyrite.shared.requests import Generate, Raw
 from pyrite.shared.service import control
-from pyrite.tools.bench import drive, machine, memory
+from pyrite.tools import machine
+from pyrite.tools.bench import drive, memory
 from pyrite.tools.bench.children import call
 from pyrite.tools.bench.session import temporary_session
-from pyrite.tools.bench.text import first_tokens, passages
+from pyrite.tools.passages import first_tokens, passages
 
 VERSION = 1  # of the JSON
 ASSURED_CONTEXT = 2048  # every budget has this much; beyond it, the context must be asked for

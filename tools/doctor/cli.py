@@ -36,8 +36,8 @@ def doctor(model: str | None, memory: int | None, backend: str) -> None:
     from pyrite.shared.checkpoint import hub
     from pyrite.shared.spec import families
     from pyrite.shared.terminal.spinner import Spinner
-    from pyrite.tools.bench.machine import hardware
     from pyrite.tools.doctor import bandwidth
+    from pyrite.tools.machine import hardware
 
     name, zero_copy = choose_backend(backend)
     with Spinner("Looking for the model") as spinner:

@@ -14,11 +14,11 @@ from pyrite.shared.errors import PyriteError
 from pyrite.shared.sizes import format_size
 from pyrite.tools.bench import children
 from pyrite.tools.bench.measure import VERSION, context_for
-from pyrite.tools.bench.text import passages
 from pyrite.tools.lab import cap, table
 from pyrite.tools.lab.cases import Row, Trial
 from pyrite.tools.lab.llama import THREADS
 from pyrite.tools.lab.workloads import Workloads
+from pyrite.tools.passages import passages
 
 HEADER = table.header("Workload", "Figure", "Pyrite", "Against", "Ratio", "Target", "Runs", left=7)
 Runner = Callable[[children.Command, str, str], str]

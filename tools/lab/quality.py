@@ -15,10 +15,10 @@ from pyrite.shared.checkpoint.index import Index
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.requests import Raw
 from pyrite.shared.sizes import format_size
-from pyrite.tools.bench.text import first_tokens, passages
 from pyrite.tools.embedded import open_model
 from pyrite.tools.lab.llama import Llama
 from pyrite.tools.lab.table import header, row
+from pyrite.tools.passages import first_tokens, passages
 from pyrite.worker.text.text import Text
 
 PASSAGE_TOKENS = 512

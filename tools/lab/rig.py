@@ -25,8 +25,8 @@ from pyrite.shared.service import control
 from pyrite.shared.service.lock import daemon_pid
 from pyrite.tools.bench import children, memory
 from pyrite.tools.bench.session import Session, temporary_session
-from pyrite.tools.bench.text import first_tokens, passages
 from pyrite.tools.bench.web import Gateway
+from pyrite.tools.passages import first_tokens, passages
 
 CONTEXT = 4096
 ANSWER_TOKENS = 8

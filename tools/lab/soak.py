@@ -30,9 +30,9 @@ from pyrite.shared.requests import Chat, Generate, Sampling, Turn
 from pyrite.shared.service import processes
 from pyrite.shared.service.home import Home
 from pyrite.tools.bench.session import Session, is_ready, temporary_session
-from pyrite.tools.bench.text import passages
 from pyrite.tools.bench.web import Gateway
 from pyrite.tools.lab import cap, loads
+from pyrite.tools.passages import passages
 
 TOKENS = 12
 QUESTIONS = 8

@@ -14,7 +14,7 @@ from pyrite.shared.files import write_private
 from pyrite.shared.plan import Plan
 from pyrite.shared.requests import Raw
 from pyrite.shared.terminal.spinner import Spinner
-from pyrite.tools.bench.text import first_tokens
+from pyrite.tools.passages import first_tokens
 
 VERSION = 1
 CHUNK = 256  # tokens of a pass; each needs logits, or the last layer would skip it

@@ -14,8 +14,8 @@ from pyrite.shared.checkpoint.index import Index
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.plan import Plan
 from pyrite.shared.terminal.spinner import Spinner
-from pyrite.tools.bench.text import passages
 from pyrite.tools.disk import measure_bandwidth
+from pyrite.tools.passages import passages
 from pyrite.tools.simulate import routing
 from pyrite.tools.simulate.replay import POLICIES, Step, replay
 from pyrite.tools.simulate.routing import Trace, token_bytes

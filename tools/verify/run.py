@@ -13,7 +13,7 @@ from pyrite.shared.errors import PyriteError
 from pyrite.shared.plan import Plan
 from pyrite.shared.requests import Raw
 from pyrite.shared.terminal.spinner import Spinner
-from pyrite.tools.bench.text import passages
+from pyrite.tools.passages import passages
 from pyrite.tools.verify import report
 from pyrite.tools.verify.compare import compare
 from pyrite.tools.verify.reference import Reference

@@ -8,7 +8,7 @@ import pytest
 from pyrite.shared.errors import PyriteError
 from pyrite.tools.bench.children import TOOLS
 from pyrite.tools.bench.summary import describe
-from pyrite.tools.bench.text import passages
+from pyrite.tools.passages import passages
 
 
 @pytest.fixture

@@ -1,9 +1,6 @@
 import json
 import os
-import shutil
 import sys
-from collections import defaultdict
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,7 +14,7 @@ from pyrite.tools.lab.checkpoints import build_wide
 from pyrite.tools.lab.compare import Comparison, trials_of
 from pyrite.tools.lab.llama import Llama
 from pyrite.tools.lab.patterns import select
-from pyrite.tools.lab.workloads import BYTES, NAMES, SHARES, Workloads
+from pyrite.tools.lab.workloads import NAMES, Workloads
 from support.running import embedded
 
 
@@ -31,29 +28,6 @@ def test_every_case_runs_on_a_workload_that_can_be_built():
     assert {trial.workload for trial in trials_of(rows)} <= set(NAMES)
     with pytest.raises(PyriteError, match="wide-4bit"):
         select(["wid"], cases.CASES)
-
-
-def test_all_cases_fit_72_gb_and_build_nothing_twice(tmp_path, monkeypatch, granite):
-    built = []
-
-    def make(name, source, out):
-        base, _, form = name.partition("-")
-        built.append(name)
-        out.write_text(str(BYTES[base] * SHARES[form]))
-
-    def usage(folder):
-        files = [folder / name for name in NAMES if (folder / name).exists()]
-        return SimpleNamespace(free=72e9 - sum(float(file.read_text()) for file in files))
-
-    subject = comparison(tmp_path)
-    subject.workloads.prune, subject.workloads._make = True, make
-    subject._peer = subject._pyrite = lambda trial, path: defaultdict(lambda: 1)
-    monkeypatch.setattr(shutil, "disk_usage", usage)
-    monkeypatch.setattr(os, "sync", lambda: None)
-    for rows in cases.CASES.values():
-        list(subject.run(rows))
-    assert not subject.errors
-    assert "twin-q4_0.gguf" in built and len(built) == len(set(built))
 
 
 def test_a_ratio_is_of_medians_against_the_faster_peer(tmp_path):

@@ -1,4 +1,4 @@
-"""The text that benchmarks feed. A model's own output would not do: it may loop."""
+"""The text that the tools feed to a model. Its own output would not do, since that may loop."""
 
 from importlib.util import find_spec
 from pathlib import Path
