@@ -1,6 +1,6 @@
 """Every family against transformers, and MLX conversions against stock mlx-lm.
 
-docs/models.md gives the reasons for the tolerances.
+docs/internals/accuracy.md gives the reasons for the tolerances.
 """
 
 import importlib.util

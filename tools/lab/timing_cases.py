@@ -1,4 +1,4 @@
-"""What `timings` measures. docs/timings.md says what cold and warm mean for each kind."""
+"""What `timings` measures. docs/internals/timings.md says what cold and warm mean for each."""
 
 from collections.abc import Callable
 from functools import partial

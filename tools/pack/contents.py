@@ -15,7 +15,7 @@ BASE = "model-base.safetensors"
 
 GROUP = 64  # weights that share a scale, or a plane of lossless codes
 _EIGHT, _FOUR = Format("affine", 8, GROUP), Format("affine", 4, GROUP)
-# The formats of the experts and of the trunk. docs/packs.md gives the reasons.
+# The formats of the experts and of the trunk. docs/internals/formats.md gives the reasons.
 _FORMATS = {
     "plain": (None, None),
     "lossless": (LOSSLESS, LOSSLESS),

@@ -9,7 +9,7 @@ Errors = dict[str, dict[int | None, float]]  # by step and layer
 
 
 class Limits(NamedTuple):
-    """docs/models.md gives the reasons for these."""
+    """docs/internals/accuracy.md gives the reasons for these."""
 
     step: float  # the relative error of the worst token
     routing: float  # the share of a layer's choices that differ

@@ -1,4 +1,4 @@
-"""The CPU back end's heavy operations: Python that LLVM compiles. See docs/kernels.md."""
+"""The CPU back end's heavy operations: Python that LLVM compiles. See docs/internals/kernels.md."""
 
 from pyrite.worker.backends.cpu.kernels.attend import attention
 from pyrite.worker.backends.cpu.kernels.binding import Weights, bind
