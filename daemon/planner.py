@@ -14,8 +14,8 @@ from pyrite.shared.checkpoint.index import Index
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.plan import COPIED_BLOCKS, LEAST_CHUNK, BackendName, Plan
 from pyrite.shared.sizes import MiB, format_size, round_up
-from pyrite.shared.spec import families
-from pyrite.shared.spec.footprint import footprint
+from pyrite.shared.spec import names
+from pyrite.shared.spec.costs import footprint
 
 DEFAULT_CONTEXT = 32768
 LEAST_CONTEXT = 2048  # the default never falls below this; the trunk streams instead
@@ -55,11 +55,11 @@ class Planner:
         # the disk always has work. The golden ratio does the same among those of one size.
         self._streamable = sorted(
             (path for path in self._costs if self._can_stream(path)),
-            key=lambda path: (self._costs[path], (families.layer_of(path) or 0) * 0.618 % 1),
+            key=lambda path: (self._costs[path], (names.layer_of(path) or 0) * 0.618 % 1),
         )
         self._least_trunk = self.trunk_bytes - sum(self._costs[path] for path in self._streamable)
         self.runtime = self._runtime()
-        self.longest = index.setting("max_position_embeddings", or_=DEFAULT_CONTEXT)
+        self.longest = index.spec.count("max_position_embeddings", or_=DEFAULT_CONTEXT)
 
     def minimum(self, context: int | None = None) -> int:
         """The smallest budget, at which nearly all of the trunk streams too."""
@@ -153,7 +153,7 @@ class Planner:
 
     def _can_stream(self, path: str) -> bool:
         fits = rows_per_block(self._index.matrices[path], self.slot_bytes) > 0
-        return fits and not families.NEVER_STREAMED.search(path)
+        return fits and not names.NEVER_STREAMED.search(path)
 
     def _trunk_costs(self) -> dict[str, int]:
         costs = {}

@@ -67,7 +67,6 @@ def _connect(setup: jobs.Setup, home: Home) -> zmq.Socket[bytes]:
 
 def _load(setup: jobs.Setup, home: Home) -> "Engine":
     from pyrite.shared.checkpoint.index import Index
-    from pyrite.shared.spec.revisions import cache_revision
     from pyrite.worker.sandbox.preparer import Preparer
     from pyrite.worker.sandbox.process import ForkServer
     from pyrite.worker.text import Text
@@ -91,8 +90,8 @@ def _load(setup: jobs.Setup, home: Home) -> "Engine":
 
     segments = socket.socket(fileno=setup.segments_fd)
     runtime = Runtime(index, setup.plan, home.address("pool"), setup.name, segments)
-    identity = f"{setup.fingerprint} {setup.plan.backend}{cache_revision(index.checkpoint.config)}"
-    files = PrefixFiles(home.folder("prefixes"), identity, setup.prefix_cache, runtime.backend)
+    identity = f"{setup.fingerprint} {setup.plan.backend}{index.spec.cache_revision}"
+    files = PrefixFiles(home.folder("prefixes"), identity, setup.prefix_cache, runtime.trunk)
     gc.freeze()  # or each full collection would walk the index and the libraries again
     return Engine(_connect(setup, home), runtime, text, server, PrefixCache(setup.plan, files))
 

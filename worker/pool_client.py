@@ -1,4 +1,4 @@
-"""The worker's side of the pool protocol: borrow blocks, compute from them in place, release."""
+"""The worker's side of the pool protocol: pin blocks, compute from them in place, release."""
 
 import os
 import socket
@@ -17,9 +17,10 @@ from pyrite.shared.plan import COPIED_BLOCKS, Plan
 from pyrite.shared.protocol import pool_messages as messages
 from pyrite.shared.protocol import wire
 from pyrite.shared.sizes import MiB, round_up
-from pyrite.worker.backends.base import Backend, Weights
+from pyrite.worker.backends.base import Device, Weights
 
 Bound = dict[str, Weights]  # a block's matrices, by name
+Compute = Callable[[dict[int, Bound]], None]
 LEASE_STEP = 8 * MiB
 
 
@@ -31,16 +32,14 @@ class PoolClient:
         segments: socket.socket,
         plan: Plan,
         blocks: Blocks,
-        backend: Backend,
     ) -> None:
-        self._channel, self._plan, self._blocks, self._backend = segments, plan, blocks, backend
+        self._channel, self._plan, self._blocks = segments, plan, blocks
         self.socket = wire.open_socket(zmq.DEALER)
         self.socket.setsockopt(zmq.ROUTING_ID, name.encode())
         self.socket.connect(address)
-        self.overlap = True  # if not, wait for a whole request before computing
         self.waited = 0.0
         self.pressure = 0  # the bytes that the pool leaves to a system that is short of memory
-        self._segments: dict[int, Any] = {}
+        self._segments: dict[Device, dict[int, Any]] = {}  # as each device has mapped them
         self._pins: dict[int, int] = {}  # each pinned block's slot
         self._bound: dict[int, tuple[int, Bound]] = {}  # by slot, the block last seen in it
         self._keep = self._on_the_way = False
@@ -48,20 +47,27 @@ class PoolClient:
         self._leased = 0
 
     @property
-    def wants_guesses(self) -> bool:
-        return self.overlap and not self._keep
+    def holds_everything(self) -> bool:
+        return self._keep
 
-    def trunk(self) -> dict[str, Matrix]:
+    def trunk(self, device: Device) -> dict[str, Matrix]:
         """The matrices that stay in the daemon's memory."""
         matrices: dict[str, Matrix] = {}
+        self._segments.setdefault(device, {})
         for number, block in enumerate(self._blocks.pinned):
-            matrices |= self._matrices(block, block.layout(self._blocks.alignment), -1 - number, 0)
+            layout = block.layout(self._blocks.alignment)
+            matrices |= self._matrices(device, block, layout, -1 - number, 0)
         return matrices
 
-    def apply(self, need: messages.Need, compute: Callable[[dict[int, Bound]], None]) -> None:
-        """Call `compute` on the blocks of `need` as they arrive. It must `hold` its results."""
+    def apply(
+        self, need: messages.Need, device: Device, compute: Compute, overlap: bool = True
+    ) -> None:
+        """Call `compute` on the blocks of `need` as they arrive. It must `hold` its results.
+
+        Without `overlap` it waits for them all.
+        """
         try:
-            self._apply(need, compute)
+            self._apply(need, device, compute, overlap)
         except BaseException:
             self._abandon()
             raise
@@ -70,7 +76,8 @@ class PoolClient:
         """Have the pool make room for this much private memory, before it is allocated."""
         nbytes = min(round_up(nbytes, LEASE_STEP), self._plan.lease_limit)
         if nbytes < self._leased:
-            self._backend.trim()
+            for device in self._segments:
+                device.trim()
         if nbytes != self._leased:
             self._leased = nbytes
             self.rest()
@@ -96,8 +103,8 @@ class PoolClient:
             self._receive()
             self.rest()
 
-    def _apply(self, need: messages.Need, compute: Callable[[dict[int, Bound]], None]) -> None:
-        kept = {b: self._bind(b) for b in need.blocks if b in self._pins} if self._keep else {}
+    def _apply(self, need: messages.Need, device: Device, compute: Compute, overlap: bool) -> None:
+        kept = {b: self._bind(device, b) for b in need.blocks if self._keep and b in self._pins}
         if kept:
             self._used += kept
             compute(kept)
@@ -108,17 +115,17 @@ class PoolClient:
         self._send(need)
         waiting, self._on_the_way = set(need.blocks), False
         while waiting:
-            arrived = self._arrivals(len(waiting))
+            arrived = self._arrivals(len(waiting), overlap)
             waiting.difference_update(arrived)
             step = len(need.blocks) if self._plan.zero_copy else COPIED_BLOCKS
             for start in range(0, len(arrived), step):
                 if start:
-                    self._backend.settle()  # frees the last copies
-                compute({block: self._bind(block) for block in arrived[start : start + step]})
+                    device.settle()  # frees the last copies
+                compute({b: self._bind(device, b) for b in arrived[start : start + step]})
             if waiting and not self._on_the_way:
                 self._release(self._releasable())
 
-    def _arrivals(self, most: int) -> list[int]:
+    def _arrivals(self, most: int, overlap: bool) -> list[int]:
         """Wait for the daemon's next word, and take all that has come."""
         arrived: list[int] = []
         while True:
@@ -127,12 +134,11 @@ class PoolClient:
                 raise PyriteError(message.message, "storage")
             if isinstance(message, messages.Ready):
                 arrived += [block for block, _ in message.slots]
-            if len(arrived) == most or not self._more_to_come():
+            # The daemon reads only so far ahead, so even without overlap the wait must end.
+            if len(arrived) == most or not (
+                wire.has_input(self.socket) if overlap else self.socket.poll(50)
+            ):
                 return arrived
-
-    def _more_to_come(self) -> bool:
-        # The daemon reads only so far ahead, so even without overlap the wait must end.
-        return wire.has_input(self.socket) if self.overlap else bool(self.socket.poll(50))
 
     def _receive(self) -> wire.Message:
         start = time.perf_counter()
@@ -148,7 +154,8 @@ class PoolClient:
                 self.pressure = nbytes
             case messages.Dropped(segments):
                 for number in segments:
-                    self._segments.pop(number, None)
+                    for mapped in self._segments.values():
+                        mapped.pop(number, None)
                     for place in range(size := self._plan.segment_slots):
                         self._bound.pop(number * size + place, None)
         return message
@@ -156,7 +163,8 @@ class PoolClient:
     def _releasable(self) -> list[int]:
         if self._keep or not self._pins:
             return []
-        self._backend.settle()
+        for device in self._segments:
+            device.settle()
         blocks, self._pins = list(self._pins), {}
         return blocks
 
@@ -170,39 +178,39 @@ class PoolClient:
             pass
         self._keep, self._pins = False, {}
 
-    def _bind(self, block: int) -> Bound:
+    def _bind(self, device: Device, block: int) -> Bound:
         slot = self._pins[block]
         if (known := self._bound.get(slot)) and known[0] == block:
             return known[1]
         segment, place = divmod(slot, self._plan.segment_slots)
-        start = place * self._plan.slot_bytes
-        matrices = self._matrices(
-            self._blocks.pooled[block], self._blocks.layout(block), segment, start
-        )
-        bound = {name: self._backend.bind(matrix) for name, matrix in matrices.items()}
+        stored, layout = self._blocks.pooled[block], self._blocks.layout(block)
+        matrices = self._matrices(device, stored, layout, segment, place * self._plan.slot_bytes)
+        bound = {name: device.bind(matrix) for name, matrix in matrices.items()}
         if self._plan.zero_copy:  # views, which hold no bytes of their own
             self._bound[slot] = block, bound
         return bound
 
-    def _matrices(self, block: Block, layout: Layout, number: int, start: int) -> dict[str, Matrix]:
-        segment, places = self._segment(number), layout.places
+    def _matrices(
+        self, device: Device, block: Block, layout: Layout, number: int, start: int
+    ) -> dict[str, Matrix]:
+        segment, places = self._segment(device, number), layout.places
         matrices = {}
         for name, stored in block.matrices.items():
             arrays = {
-                role: self._backend.view(segment, start + places[t], DTYPES[t.dtype], t.shape)
+                role: device.view(segment, start + places[t], DTYPES[t.dtype], t.shape)
                 for role, t in stored.tensors.items()
             }
             matrices[name] = Matrix(stored.format, stored.rows, stored.cols, arrays)
         return matrices
 
-    def _segment(self, number: int) -> Any:
-        if number not in self._segments:
+    def _segment(self, device: Device, number: int) -> Any:
+        mapped = self._segments.setdefault(device, {})
+        if number not in mapped:
             self._channel.sendall(messages.SEGMENT_NUMBER.pack(number))
             _, (fd,), _, _ = socket.recv_fds(self._channel, messages.SEGMENT_NUMBER.size, 1)
-            memory = map_segment(fd, self._backend.writable_pool)
+            mapped[number] = device.adopt(map_segment(fd, device.writable_pool))
             os.close(fd)
-            self._segments[number] = self._backend.adopt(memory)
-        return self._segments[number]
+        return mapped[number]
 
     def _send(self, message: wire.Message) -> None:
         self.socket.send(wire.encode(message))

@@ -34,7 +34,7 @@ class PoolServer:
     def __init__(self, index: Index, plan: Plan, address: str, mailbox: Mailbox) -> None:
         self._files, self._plan, self._mailbox = index.checkpoint.files, plan, mailbox
         self.blocks = Blocks(index, plan)
-        self.policy = NextUse([block.position for block in self.blocks.pooled], index.top_k)
+        self.policy = NextUse([block.position for block in self.blocks.pooled], index.spec.top_k)
         self.cache = Cache(len(self.blocks.pooled), self.policy, ring_slots(plan))
         self.pool = Pool(plan, self.blocks, self.cache, mailbox, self._settle)
         self.socket = wire.open_socket(zmq.ROUTER)

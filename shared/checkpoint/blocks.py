@@ -9,7 +9,7 @@ from pyrite.shared.checkpoint.stored import Stored
 from pyrite.shared.checkpoint.tensors import File, Tensor
 from pyrite.shared.plan import Plan
 from pyrite.shared.sizes import PAGE, MiB, round_up
-from pyrite.shared.spec import families
+from pyrite.shared.spec import names
 
 SECTOR = 4096  # direct reads are aligned to this, in the file and in memory
 SEGMENT_BYTES = 256 * MiB
@@ -125,5 +125,5 @@ class Blocks:
 
 
 def _layer(path: str, index: Index) -> int:
-    layer = families.layer_of(path)
-    return index.layers if layer is None else layer
+    layer = names.layer_of(path)
+    return index.spec.layers if layer is None else layer

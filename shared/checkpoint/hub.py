@@ -14,7 +14,7 @@ from typing import Any
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.files import read_json
 from pyrite.shared.sizes import format_size
-from pyrite.shared.spec.families import check_supported
+from pyrite.shared.spec.model import ModelSpec
 from pyrite.shared.terminal.spinner import Spinner
 
 CONFIG = "config.json"
@@ -74,7 +74,7 @@ def downloaded_models() -> list[str]:
         id = repo.name.removeprefix("models--").replace("--", "/")
         with suppress(PyriteError):
             if (folder := _snapshot(id)) and _is_whole(folder):
-                check_supported(read_json(folder / CONFIG, dict), None)
+                ModelSpec(read_json(folder / CONFIG, dict))
                 ids.append(id)
     return ids
 
@@ -131,7 +131,9 @@ def _download(name: str) -> Path:
         if INDEX in files:
             download(allow_patterns=[INDEX])
         weight_map = _weight_map(folder)
-        check_supported(read_json(folder / CONFIG, dict), list(weight_map) or None)
+        spec = ModelSpec(read_json(folder / CONFIG, dict))
+        if weight_map:
+            spec.check_experts(weight_map)
         shards = _shards(weight_map)
         for file in (*shards, *_TOKENIZER):
             if file not in files:

@@ -9,26 +9,18 @@ from pyrite.shared.checkpoint.folder import Checkpoint
 from pyrite.shared.checkpoint.stored import Stored, describe
 from pyrite.shared.checkpoint.tensors import DTYPES, Tensor
 from pyrite.shared.errors import PyriteError
-from pyrite.shared.spec import families
+from pyrite.shared.spec import names
+from pyrite.shared.spec.model import ModelSpec
 
 Expert = dict[str, Stored]  # by projection: gate and up, or gate_up, or up alone; and down
 _BY_HEAD = ("embed_q", "unembed_out")  # the only matrices with three axes
-_TOP_K = (
-    "num_experts_per_tok", "num_experts_per_token", "top_k_experts",
-    "moe_topk", "moe_top_k", "moe_k",
-)  # fmt: skip
 
 
 class Index:
     def __init__(self, folder: Path) -> None:
         self.checkpoint = checkpoint = Checkpoint(folder)
-        families.check_supported(checkpoint.config, None)
-        self.family = families.family_of(checkpoint.config)
-        self.config = families.text_config(checkpoint.config)
-        listed = self.config.get("layers_block_type")  # all that Nemotron 3 Ultra's config has
-        count = len(listed) if isinstance(listed, list) and listed else None
-        self.layers = self.setting("num_hidden_layers", "num_layers", "n_layer", or_=count)
-        self.top_k = self.setting(*_TOP_K, or_=8)
+        self.spec = ModelSpec(checkpoint.config)
+        self.config = self.spec.config
         self.experts: dict[int, list[Expert]] = {}  # by layer, in order
         self.matrices: dict[str, Stored] = {}  # the trunk and the embedding, by module path
         self.vectors: dict[str, Tensor] = {}  # everything else, which each worker copies
@@ -36,20 +28,11 @@ class Index:
         self._sort()
         self.embedding = self._find_embedding()
 
-    def setting(self, *keys: str, or_: int | None = None) -> int:
-        """The first of the config's `keys` that holds a count."""
-        for key in keys:
-            if isinstance(value := self.config.get(key), int) and value > 0:
-                return value
-        if or_ is None:
-            raise PyriteError(f"config.json lacks {keys[0]}. Download the model again.")
-        return or_
-
     @property
     def trunk(self) -> dict[str, Stored]:
         """The matrices that every token uses whole. Embedding rows are read as they are needed."""
         tied = self.config.get("tie_word_embeddings")
-        heads = [path for path in self.matrices if families.HEAD.search(path)]
+        heads = [path for path in self.matrices if names.HEAD.search(path)]
         idle = heads if tied else [self.embedding] if heads else []
         return {path: stored for path, stored in self.matrices.items() if path not in idle}
 
@@ -60,7 +43,8 @@ class Index:
     @property
     def routed_bytes(self) -> int:
         """The size of the experts that one token uses."""
-        return len(self.experts) * self.top_k * sum(m.nbytes for m in self.first_expert.values())
+        expert = sum(stored.nbytes for stored in self.first_expert.values())
+        return len(self.experts) * self.spec.top_k * expert
 
     @property
     def kv_dtype(self) -> np.dtype:
@@ -74,21 +58,21 @@ class Index:
     def _sort(self) -> None:
         modules: dict[str, dict[str, Tensor]] = defaultdict(dict)
         for name, tensor in self.checkpoint.tensors.items():
-            if families.is_used(name, self.layers):
-                path, role = families.split_name(name)
+            if names.is_used(name, self.spec.layers):
+                path, role = names.split_name(name)
                 modules[path][role] = tensor
         found: dict[int, dict[int, Expert]] = defaultdict(lambda: defaultdict(dict))
         for path, tensors in modules.items():
-            if expert := families.expert_name(path, self.family):
+            if expert := self.spec.expert_name(path):
                 self.expert_paths.append(path)
-                self._add_expert(found[families.layer_of(path) or 0], path, expert, tensors)
+                self._add_expert(found[names.layer_of(path) or 0], path, expert, tensors)
                 continue
             if _is_matrix(path, tensors):
                 bias = tensors.pop("bias", None)
                 self.matrices[path] = describe(path, tensors, self.config)
                 tensors = {"bias": bias} if bias else {}
             self.vectors |= {tensor.name: tensor for tensor in tensors.values()}
-        families.check_supported(self.checkpoint.config, self.expert_paths)
+        self.spec.check_experts(self.expert_paths)
         for layer, experts in sorted(found.items()):
             self.experts[layer] = [experts[number] for number in range(max(experts) + 1)]
             _check_experts(layer, self.experts[layer])
@@ -97,7 +81,7 @@ class Index:
         self,
         experts: dict[int, Expert],
         path: str,
-        name: families.ExpertName,
+        name: names.ExpertName,
         tensors: dict[str, Tensor],
     ) -> None:
         stored = describe(path, tensors, self.config)
@@ -111,14 +95,14 @@ class Index:
 
     def _find_embedding(self) -> str:
         for path in self.matrices:
-            if families.EMBEDDING.search(path):
+            if names.EMBEDDING.search(path):
                 return path
         raise PyriteError(f"{self.checkpoint.folder} has no token embedding. Download it again.")
 
 
 def _is_matrix(path: str, tensors: dict[str, Tensor]) -> bool:
     weight = tensors.get("weight")
-    if weight is None or not weight.name.endswith(families.MATRIX_ENDINGS):
+    if weight is None or not weight.name.endswith(names.MATRIX_ENDINGS):
         return False
     return len(weight.shape) == (3 if path.endswith(_BY_HEAD) else 2)
 
@@ -129,7 +113,7 @@ def _check_experts(layer: int, experts: list[Expert]) -> None:
     allowed = {"gate": (cols, rows), "up": (cols, rows), "gate_up": (2 * cols, rows)}
     allowed["down"] = rows, cols
     for number, shape in enumerate(shapes):
-        if set(shape) not in families.EXPERT_SHAPES or not shape.items() <= allowed.items():
+        if set(shape) not in names.EXPERT_SHAPES or not shape.items() <= allowed.items():
             raise PyriteError(
                 f"Expert {number} of layer {layer} is incomplete or laid out in an unknown way "
                 f"({shape}). Download the model again, or use an MLX conversion of it."

@@ -24,7 +24,7 @@ from pyrite.shared.service.lock import daemon_pid
 from pyrite.shared.service.managers import manager_for
 from pyrite.shared.service.settings import VARIABLES, Flags, check_flags, load_settings
 from pyrite.shared.service.stopping import end_service, find_service
-from pyrite.shared.spec.families import check_supported
+from pyrite.shared.spec.model import ModelSpec
 from pyrite.shared.terminal.spinner import Spinner
 
 START_SECONDS = 600  # a large trunk, on what may be a slow disk and a busy machine
@@ -49,7 +49,7 @@ def prepare(home: Home, flags: Flags) -> str:
             f"such as {next(iter(downloaded_models()), _SMALL_MODEL)}."
         )
     fetch_model(model)
-    check_supported(fetch_config(model), None)
+    ModelSpec(fetch_config(model))
     return canonical_name(model)
 
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from pyrite.shared.checkpoint.index import Index
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.plan import BLOCK_QUERIES, BLOCK_SCORES
-from pyrite.shared.spec import families
+from pyrite.shared.spec import names
 
 Shapes = dict[str, tuple[int, ...]]  # of one module's tensors, by their names within it
 
@@ -31,6 +31,7 @@ class Mixer(NamedTuple):
     per_token: int = 0
     per_context: int = 0
     fixed: int = 0
+    caches: int = 0  # that grow by token, where it has more than one
 
 
 def _attention(shapes: Shapes, index: Index) -> Mixer:
@@ -46,14 +47,14 @@ def _shared_attention(shapes: Shapes, index: Index) -> Mixer:
     """It has an earlier layer's keys and values. Hunyuan caches them again; Gemma 4 does not."""
     if not index.config.get("use_cla"):
         return Mixer()
-    group = index.setting("num_attention_heads") // index.setting("num_key_value_heads")
+    group = index.spec.count("num_attention_heads") // index.spec.count("num_key_value_heads")
     return Mixer(cached=2 * _inner(shapes) // group)
 
 
 def _latent(shapes: Shapes, index: Index) -> Mixer:
     """For `worker/model/layers/latent.py`."""
-    cached, heads = shapes["kv_a_proj_with_mqa"][0], index.setting("num_attention_heads")
-    keys_and_values = index.setting("qk_nope_head_dim", "head_dim") + _inner(shapes) // heads
+    cached, heads = shapes["kv_a_proj_with_mqa"][0], index.spec.count("num_attention_heads")
+    keys_and_values = index.spec.count("qk_nope_head_dim", "head_dim") + _inner(shapes) // heads
     # Prefill holds the latent in float32, and one head's keys and values in a few forms.
     # A short chunk instead has every head's queries and results in the latent's width.
     return Mixer(
@@ -65,9 +66,10 @@ def _latent(shapes: Shapes, index: Index) -> Mixer:
 
 def _sparse_latent(shapes: Shapes, index: Index) -> Mixer:
     dense, width = _latent(shapes, index), shapes["indexer.wk"][0]
-    chosen = index.setting("index_topk", or_=2048)
+    chosen = index.spec.count("index_topk", or_=2048)
     return dense._replace(
         cached=dense.cached + width,
+        caches=2,
         per_token=5 * shapes["q_b_proj"][0] + 4 * chosen,  # choices are 64 bits, and held twice
         per_context=dense.per_context + width,
         fixed=dense.fixed + _sparse_block(chosen, int(dense.cached)),
@@ -76,17 +78,20 @@ def _sparse_latent(shapes: Shapes, index: Index) -> Mixer:
 
 def _compressed(shapes: Shapes, index: Index) -> Mixer:
     """For `worker/model/layers/deepseek_v4_attention.py`."""
-    heads, width, window = map(index.setting, ("num_attention_heads", "head_dim", "sliding_window"))
-    ratio, index_width = shapes.get("compressor.ape", [0])[0], index.setting("index_head_dim")
+    heads, width, window = map(
+        index.spec.count, ("num_attention_heads", "head_dim", "sliding_window")
+    )
+    ratio, index_width = shapes.get("compressor.ape", [0])[0], index.spec.count("index_head_dim")
     # A tail has the values and gates of a group: two groups, twice as wide, where they overlap.
     entry, tail = (width + index_width, 8) if ratio == 4 else (width, 2)
     return Mixer(
         cached=entry / ratio if ratio else 0,
+        caches=2 * (ratio == 4),
         state=window * width + ratio * tail * entry,
         # The queries or their results exist twice, and the allocator strands about as much again.
         per_token=3 * heads * width,
         per_context=index_width // 4 + (3 * width + 2 * BLOCK_QUERIES * heads) // 128,
-        fixed=_sparse_block(window + index.setting("index_topk"), width),
+        fixed=_sparse_block(window + index.spec.count("index_topk"), width),
     )
 
 
@@ -100,7 +105,7 @@ def _mamba(shapes: Shapes, index: Index) -> Mixer:
 
 
 def _mamba2(shapes: Shapes, index: Index) -> Mixer:
-    (heads,), size = shapes["A_log"], index.setting("ssm_state_size", "mamba_d_state")
+    (heads,), size = shapes["A_log"], index.spec.count("ssm_state_size", "mamba_d_state")
     inner = _inner(shapes)
     # A step of the scan has several matrices of each token against each other, for every head.
     step = SCAN_STEP * (heads * (6 * SCAN_STEP + size) + 4 * inner)
@@ -109,7 +114,7 @@ def _mamba2(shapes: Shapes, index: Index) -> Mixer:
 
 def _gated_delta(shapes: Shapes, index: Index) -> Mixer:
     inner = _inner(shapes)
-    state = inner * index.setting("linear_key_head_dim")
+    state = inner * index.spec.count("linear_key_head_dim")
     return Mixer(state=state + _taps(shapes), per_token=6 * shapes["conv1d"][0] + 4 * inner)
 
 
@@ -120,7 +125,7 @@ def _kimi_delta(shapes: Shapes, index: Index) -> Mixer:
 
 
 def _lightning(shapes: Shapes, index: Index) -> Mixer:
-    inner, heads = _inner(shapes), index.setting("num_attention_heads")
+    inner, heads = _inner(shapes), index.spec.count("num_attention_heads")
     # It runs in steps of 128 tokens, each with its scores and the state that it carries on.
     state, step = inner**2 // heads, 128
     per_token = 14 * inner + 2 * heads * step + state // step
@@ -151,11 +156,11 @@ def mixers(index: Index) -> list[Mixer]:
     shapes |= {path: (stored.rows, stored.cols) for path, stored in index.matrices.items()}
     modules: dict[str, Shapes] = defaultdict(dict)
     for name, shape in shapes.items():
-        if families.layer_of(name) is not None and (match := _MEMBER.fullmatch(name)):
+        if names.layer_of(name) is not None and (match := _MEMBER.fullmatch(name)):
             modules[match[1]][match[2]] = shape
     found = []
     for path, members in modules.items():
-        kind = next((kind for names, kind in KINDS if names <= members.keys()), None)
+        kind = next((kind for needed, kind in KINDS if needed <= members.keys()), None)
         try:
             if kind:
                 found.append(kind(members, index))

@@ -217,7 +217,7 @@ def test_memory_is_given_back_under_pressure_and_taken_again(tmp_path):
     spare.write_text("1000000000")
     (tmp_path / "sitecustomize.py").write_text(
         "from pathlib import Path\n"
-        "from pyrite.daemon import service\n"
+        "from pyrite.daemon import main as service\n"
         f"service.spare_memory = lambda budget: int(Path({str(spare)!r}).read_text() or 0)\n"
         "service.TICK_SECONDS = service.IDLE_TICK_SECONDS = 0.2\n"
     )

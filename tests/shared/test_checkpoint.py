@@ -11,9 +11,10 @@ from pyrite.shared.checkpoint.folder import Checkpoint
 from pyrite.shared.checkpoint.index import Index
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.sizes import format_size, parse_size
-from pyrite.shared.spec.families import check_supported
+from pyrite.shared.spec.model import ModelSpec
 from support import tiny
 from support.headers import rewrite_header
+from support.tiny_others import config_of
 
 WEIGHT = "model.layers.0.self_attn.q_proj.weight"
 
@@ -109,12 +110,12 @@ def test_a_file_system_without_direct_reads_still_works(folder, monkeypatch):
             None,
             "no kernels for awq",
         ),
-        ({"model_type": "llama4", "num_experts": 8}, ["a.experts.gate_up_proj"], "MLX conversion"),
+        (config_of("llama4"), ["a.experts.gate_up_proj"], "MLX conversion"),
     ],
 )
 def test_unsupported_models_are_refused_with_what_is_missing(config, names, cause):
     with pytest.raises(PyriteError, match=cause):
-        check_supported(config, names)
+        ModelSpec(config).check_experts(names)
 
 
 def test_sizes():

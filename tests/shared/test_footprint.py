@@ -13,8 +13,8 @@ import pytest
 from pyrite.daemon.planner import LONG_CHUNK
 from pyrite.shared.checkpoint.index import Index
 from pyrite.shared.errors import PyriteError
-from pyrite.shared.spec import families
-from pyrite.shared.spec.footprint import LONGEST_CHUNK, STATE_COPIES, WORKING_COPIES, footprint
+from pyrite.shared.spec.costs import LONGEST_CHUNK, STATE_COPIES, WORKING_COPIES, footprint
+from pyrite.shared.spec.model import ModelSpec
 from pyrite.tools.doctor.sketch import from_config
 from pyrite.worker.kv.cache import MAX_SNAPSHOTS
 from support import tiny
@@ -140,7 +140,7 @@ def test_every_family_of_mlx_lm_is_measured_here_or_refused():
     kinds = {file.stem for file in folder.glob("*.py") if ".switch_layers" in file.read_text()}
     for kind in kinds - {config["model_type"] for _, config in tiny.CASES.values()} - set(OTHERS):
         with pytest.raises(PyriteError, match=f"cannot run {kind} models"):
-            families.check_supported({"model_type": kind, "num_experts": 8}, None)
+            ModelSpec({"model_type": kind, "num_experts": 8})
     assert len(kinds) > 40
 
 

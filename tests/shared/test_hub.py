@@ -19,7 +19,8 @@ from support import mock_hub, tiny
 # The library reads its environment once, so each download gets a process of its own.
 FETCH = """
 import sys
-from pyrite.shared import errors, hub
+from pyrite.shared import errors
+from pyrite.shared.checkpoint import hub
 for name in sys.argv[1:]:
     try:
         print(hub.fetch_model(name), "huggingface_hub" in sys.modules)

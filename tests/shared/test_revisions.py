@@ -1,6 +1,12 @@
-from pyrite.shared.spec.revisions import cache_revision
+from pyrite.shared.spec.model import ModelSpec
 from support.tiny_cases import CASES, YARN
 from support.tiny_others import config_of
+
+COUNTS = {"num_experts": 8, "num_hidden_layers": 2, "num_experts_per_tok": 2}
+
+
+def cache_revision(config):
+    return ModelSpec(config | COUNTS).cache_revision
 
 
 def test_saved_caches_stay_in_use_where_their_meaning_is_the_same():

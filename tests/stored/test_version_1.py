@@ -27,7 +27,7 @@ TOKENS = [6 + n * n % 311 for n in range(270)]
 # Hot lists and KV caches are named for the inodes and times of the model's files, which no
 # archive can keep. So they were written, and are read here, with this in every process.
 SAME_STAMPS = """
-from pyrite.shared import tensors
+from pyrite.shared.checkpoint import tensors
 tensors._stamp = lambda stat: (1, stat.st_size, 2)
 """
 
@@ -101,9 +101,9 @@ def test_a_kv_cache_with_recurrent_state(stored):
     )  # fmt: skip
     with embedded(tiny.build("qwen3_5_moe", stored / "model", text_config=small)) as (runtime, _):
         cache = runtime.new_cache()
-        PrefixFiles(stored / "recurrent", "sample", 10**9, runtime.backend).extend(cache, TOKENS)
+        PrefixFiles(stored / "recurrent", "sample", 10**9, runtime.trunk).extend(cache, TOKENS)
         assert cache.tokens == TOKENS[:64]
-        cold = runtime.forward(TOKENS[:65], runtime.new_cache(), bulk=False)
+        cold = runtime.forward(TOKENS[:65], runtime.new_cache(), phase="decode")
         np.testing.assert_allclose(runtime.forward(TOKENS[64:65], cache), cold, atol=1e-4)
 
 

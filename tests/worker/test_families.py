@@ -43,7 +43,8 @@ def run(runtime, tokens, bulk):
     """Two chunks of prefill, then decode. `bulk` chooses the CPU's kernels for the first."""
     cache = runtime.new_cache()
     chunks = [tokens[:13], tokens[13:20], *([token] for token in tokens[20:])]
-    logits = [runtime.forward(part, cache, len(part), bulk and len(part) > 1) for part in chunks]
+    phase = None if bulk else "decode"
+    logits = [runtime.forward(part, cache, len(part), phase) for part in chunks]
     return np.concatenate(logits)
 
 
@@ -166,7 +167,7 @@ def test_a_cache_is_copied_saved_and_rewound(conversions, name, backend, tmp_pat
         cache.commit([], mark=True)
         runtime.forward([9] * 70, cache)
         copied.copy_from(cache, 13)
-        files = PrefixFiles(tmp_path, "weights", 10**9, runtime.backend)
+        files = PrefixFiles(tmp_path, "weights", 10**9, runtime.trunk)
         list(files.save(cache))
         files.extend(loaded, expected.tokens)
         cache.rewind(13)

@@ -6,6 +6,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
+from pyrite.worker.engine.step import Step
 from support.running import embedded
 
 TOKENS = random.Random(0).choices(range(10, 250), k=400)
@@ -17,14 +18,14 @@ def test_a_window_gives_the_same_bits_in_chunks_of_any_size(tiny_model):
         for size in (110, 200, 399):
             cache = runtime.new_cache()
             for start in range(0, len(TOKENS), size):
-                logits = runtime.forward(TOKENS[start : start + size], cache, bulk=True)
+                logits = runtime.forward(TOKENS[start : start + size], cache, phase="prefill")
             assert np.array_equal(logits, whole)
 
 
 @pytest.mark.parametrize("backend", ["cpu", "mlx"])
 def test_a_mask_is_right_and_is_not_built_for_a_model_that_ignores_it(tiny_model, backend):
     with embedded(tiny_model("deepseek_v3"), backend) as (runtime, _):
-        (mask,) = runtime.backend.to_numpy(runtime.backend.band(3, 5, 2))
+        (mask,) = runtime.trunk.to_numpy(runtime.trunk.band(Step("decode"), 3, 5, 2))
         assert mask.tolist() == [[0, 1, 1, 0, 0], [0, 0, 1, 1, 0], [0, 0, 0, 1, 1]]
         layer = runtime.new_cache().growing[0]
         tracemalloc.start()

@@ -32,7 +32,7 @@ def filled(runtime, tokens=TOKENS):
 
 
 def store(runtime, folder, identity="weights", limit=10**9):
-    return PrefixCache(runtime.plan, PrefixFiles(folder, identity, limit, runtime.backend))
+    return PrefixCache(runtime.plan, PrefixFiles(folder, identity, limit, runtime.trunk))
 
 
 def saved(runtime, folder, tokens=TOKENS, **options):
@@ -111,7 +111,7 @@ def test_a_forgotten_chat_is_not_written_and_others_are(runtime, tmp_path):
 @pytest.mark.parametrize("known", [True, False])
 def test_a_file_that_another_request_took_over_still_goes_with_its_chat(runtime, tmp_path, known):
     (folder := tmp_path / "prefixes").mkdir()
-    files = PrefixFiles(folder, "weights", 10**9, runtime.backend)
+    files = PrefixFiles(folder, "weights", 10**9, runtime.trunk)
     list(files.save(filled(runtime, TOKENS[:400]), "first"))
     if not known:
         shutil.rmtree(tmp_path / "prefixes-owners")

@@ -95,8 +95,8 @@ class Server:
 
 
 class Run:
-    def __init__(self, feeds):
-        self.lanes, self.layers = list(feeds), 0
+    def __init__(self, step):
+        self.step, self.lanes, self.layers = step, list(step.feeds), 0
 
     def drop(self, lane):
         self.lanes.remove(lane)
@@ -175,16 +175,16 @@ class Worker:
     def new_cache(self):
         return SequenceCache([object()] * self.recurrent)
 
-    def begin(self, feeds):
-        for feed in feeds:
+    def begin(self, step):
+        for feed in step.feeds:
             (owner,) = [each for each in self.scheduler.ledger.active if each.cache is feed.cache]
             self.begun[owner, owner.done] += 1
             self.chunks.append(len(feed.tokens))
         self.runs = [run for run in self.runs if run.lanes and run.layers < LAYERS]
-        self.runs.append(Run(feeds))
+        self.runs.append(Run(step))
         return self.runs[-1]
 
-    def advance(self, run, bulk):
+    def advance(self, run):
         held = self.prefixes.nbytes
         held += sum(FOOTPRINT.kv(each.cache.longest) for each in self.scheduler.ledger.active)
         held += sum(each.sandbox.nbytes for each in self.ledger.active if each.sandbox)
@@ -418,3 +418,13 @@ def test_only_a_request_that_others_hold_up_is_told_that_it_waits():
         running._pulse(worker.scheduler.step())
     told = {id for id, event in running._outbox if isinstance(event, Progress) and event.waiting}
     assert told == {2}
+
+
+def test_one_benchmark_does_not_turn_overlap_off_for_its_batch():
+    worker = Worker(5 * LEAST)
+    worker.submit([1] * 5, 50).request.overlap = False
+    worker.step(2 * LAYERS)
+    assert not worker.runs[-1].step.overlap
+    worker.submit([2] * 5, 50)
+    worker.step(6 * LAYERS)
+    assert len(worker.runs[-1].step.feeds) == 2 and worker.runs[-1].step.overlap

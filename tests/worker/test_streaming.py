@@ -1,5 +1,7 @@
 """The pool, the cache and the lookahead must never change a result."""
 
+from functools import partial
+
 import mlx.core as mx
 import numpy as np
 import pytest
@@ -7,7 +9,11 @@ import zmq
 
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.protocol.pool_messages import Need
-from pyrite.worker.engine.runtime import Feed
+from pyrite.worker.backends.base import Backend
+from pyrite.worker.backends.cpu.device import CpuDevice
+from pyrite.worker.backends.executor import PoolExecutor
+from pyrite.worker.backends.mlx.device import MlxDevice
+from pyrite.worker.engine.step import Feed, Step
 from support import tiny
 from support.headers import rewrite_header
 from support.running import embedded, wait_for
@@ -21,6 +27,10 @@ def logits(runtime, tokens=TOKENS):
     return np.concatenate([prefill, *(runtime.forward([token], cache) for token in tokens[-4:])])
 
 
+def without_overlap(begin, step):
+    return begin(step._replace(overlap=False))
+
+
 @pytest.mark.parametrize("backend", ["cpu", "mlx"])
 @pytest.mark.parametrize("name", ["granite_bf16", "deepseek_v2"])
 def test_logits_are_bit_identical_whatever_the_pool(tiny_model, name, backend):
@@ -30,7 +40,9 @@ def test_logits_are_bit_identical_whatever_the_pool(tiny_model, name, backend):
     for options in ({"slots": 1}, {"slots": 7}, {"slots": 3, "stream_trunk": True}):
         with embedded(tiny_model(name), backend, **options) as (runtime, pool_server):
             assert bool(runtime.plan.streamed) == ("stream_trunk" in options)
-            for runtime.pool.overlap in (True, False)[: 1 + (options["slots"] == 7)]:
+            np.testing.assert_array_equal(logits(runtime), expected)
+            if options["slots"] == 7:
+                runtime.begin = partial(without_overlap, runtime.begin)
                 np.testing.assert_array_equal(logits(runtime), expected)
             wait_for(lambda: pool_server.cache.pinned == 0)
 
@@ -38,8 +50,8 @@ def test_logits_are_bit_identical_whatever_the_pool(tiny_model, name, backend):
 def test_without_overlap_nothing_is_awaited_after_the_last_block(tiny_model, monkeypatch):
     with embedded(tiny_model("granite_bf16"), slots=7) as (runtime, _), monkeypatch.context() as m:
         m.setattr(zmq.Socket, "poll", lambda *_: pytest.fail("It waited for more."))
-        runtime.pool.overlap, computed = False, []
-        runtime.pool.apply(Need([0]), computed.extend)
+        computed = []
+        runtime.pool.apply(Need([0]), runtime.trunk, computed.extend, overlap=False)
         assert computed == [0]
 
 
@@ -63,8 +75,13 @@ def test_a_batch_gives_each_sequence_its_own_logits_for_fewer_reads(tiny_model, 
             alone.append([runtime.forward(prompt, cache), runtime.forward([5], cache)])
         misses_alone, caches = pool_server.cache.misses, [runtime.new_cache() for _ in prompts]
         for step, feeds in enumerate([prompts, [[5]] * 3]):
-            run = runtime.begin([Feed(*pair) for pair in zip(caches, feeds, strict=True)])
-            while (results := runtime.advance(run, bulk=step == 0)) is None:
+            run = runtime.begin(
+                Step(
+                    "decode" if step else "prefill",
+                    tuple(Feed(*pair) for pair in zip(caches, feeds, strict=True)),
+                )
+            )
+            while (results := runtime.advance(run)) is None:
                 pass
             np.testing.assert_array_equal(results, [each[step] for each in alone])
         assert pool_server.cache.misses - misses_alone < 0.8 * misses_alone
@@ -86,11 +103,11 @@ def test_a_failed_read_ends_the_pass_and_leaks_no_pin(tmp_path):
     file = tiny.build("granite", tmp_path) / "model.safetensors"
     with embedded(tmp_path, slots=3) as (runtime, pool_server):
         expected = logits(runtime)
-        run = runtime.begin([Feed(runtime.new_cache(), TOKENS)])
-        runtime.advance(run, bulk=True)  # past the embedding, which the worker reads itself
+        run = runtime.begin(Step("prefill", (Feed(runtime.new_cache(), TOKENS),)))
+        runtime.advance(run)  # past the embedding, which the worker reads itself
         file.rename(tmp_path / "away")
         with pytest.raises(PyriteError, match=r"model\.safetensors"):
-            runtime.advance(run, bulk=True)
+            runtime.advance(run)
         assert pool_server.cache.pinned == 0
         (tmp_path / "away").rename(file)
         wait_for(lambda: not pool_server.reading)
@@ -114,9 +131,9 @@ def test_lazy_evaluation_never_reads_a_reused_slot(tiny_model, monkeypatch):
         expected = logits(runtime)
     monkeypatch.setattr("pyrite.daemon.pool.memory.Segment", AliasedSegment)
     with embedded(tiny_model("granite"), "mlx", slots=2) as (runtime, pool_server):
-        runtime.pool._segment = lambda number: arrays[pool_server.pool._segments[number].number]
+        runtime.pool._segment = lambda _, number: arrays[pool_server.pool._segments[number].number]
         np.testing.assert_array_equal(logits(runtime), expected)
-        runtime.backend.settle = lambda: None  # releasing before evaluating must show
+        runtime.trunk.settle = lambda: None  # releasing before evaluating must show
         assert not np.array_equal(logits(runtime), expected)
 
 
@@ -153,3 +170,16 @@ def test_weights_that_do_not_match_the_config_are_refused(tmp_path):
     rewrite_header(folder / "model.safetensors", lambda header: header.pop("model.norm.weight"))
     with pytest.raises(PyriteError, match=r"calls for model\.norm\.weight"), embedded(folder):
         pass
+
+
+@pytest.mark.parametrize("name", ["granite", "gpt_oss"])
+def test_the_trunk_and_the_experts_can_be_on_different_devices(tiny_model, name, monkeypatch):
+    def split(plan, kv_dtype, pool):
+        trunk = MlxDevice(plan, kv_dtype)
+        return Backend(trunk, PoolExecutor(CpuDevice(plan, kv_dtype), trunk, pool))
+
+    monkeypatch.setattr("pyrite.worker.engine.runtime.open_backend", split)
+    expected = tiny.reference(name)
+    with embedded(tiny_model(name), "mlx", slots=3) as (runtime, _):
+        found = logits(runtime, expected.tokens)
+    np.testing.assert_allclose(found, expected.logits[-7:], atol=1e-4)

@@ -34,7 +34,7 @@ def doctor(model: str | None, memory: int | None, backend: str) -> None:
     from pyrite.daemon.backends import choose_backend
     from pyrite.daemon.system import total_memory
     from pyrite.shared.checkpoint import hub
-    from pyrite.shared.spec import families
+    from pyrite.shared.spec.model import ModelSpec
     from pyrite.shared.terminal.spinner import Spinner
     from pyrite.tools.doctor import bandwidth
     from pyrite.tools.machine import hardware
@@ -43,7 +43,7 @@ def doctor(model: str | None, memory: int | None, backend: str) -> None:
     with Spinner("Looking for the model") as spinner:
         config = hub.fetch_config(model) if model else None
         if config is not None:
-            families.check_supported(config, None)
+            ModelSpec(config)
         folder = hub.find_model(model) if model else None
         spinner.text = "Measuring the disk and memory"
         place = folder or bandwidth.download_folder()

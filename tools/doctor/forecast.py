@@ -42,8 +42,8 @@ def forecast(
         index = Index(folder) if folder else sketch.from_config(config, Path(scratch, "source"))
         first = _forecast("as it is", index, machine, memory)
         if not folder:  # the download includes layers for multi-token prediction
-            extra = index.setting("num_nextn_predict_layers", "mtp_num_hidden_layers", or_=0)
-            first = first._replace(disk=first.disk + extra * first.disk // index.layers)
+            extra = index.spec.count("num_nextn_predict_layers", "mtp_num_hidden_layers", or_=0)
+            first = first._replace(disk=first.disk + extra * first.disk // index.spec.layers)
         found = [first]
         for form, pack in _packs(index, Path(scratch)):
             each, last = _forecast(form, pack, machine, memory), found[-1]

@@ -12,7 +12,8 @@ from pyrite.shared.checkpoint.formats import DENSE, MXFP4, MXFP8, Format
 from pyrite.shared.checkpoint.index import Index
 from pyrite.shared.checkpoint.stored import tiled_fp8
 from pyrite.shared.checkpoint.tensors import DTYPES
-from pyrite.shared.spec import families
+from pyrite.shared.spec import names
+from pyrite.shared.spec.model import ModelSpec, text_config
 from pyrite.tools.pack import contents
 from pyrite.worker.model.architecture import build_model
 
@@ -29,13 +30,13 @@ ESCAPED = 0.04  # the share of trained weights whose exponent the lossless code 
 
 def from_config(config: dict[str, Any], folder: Path) -> Index:
     """The model as its config says that it is stored, less the parts that Pyrite does not run."""
-    family, text = families.family_of(config), families.text_config(config)
+    family, text = ModelSpec(config).family, text_config(config)
     dtype = _FLOATS.get(text.get("dtype") or text.get("torch_dtype") or "", "BF16")
     stacked = bool(family.layouts or config.get("quantization"))
     tensors: Tensors = {}
     for name, parameter in tree_flatten(build_model(config).parameters()):
         path, shape = name.removesuffix(".weight"), tuple(parameter.shape)
-        is_experts = bool(families.MLX_STACKED.search(path))
+        is_experts = bool(names.MLX_STACKED.search(path))
         if mixer := _MIXER.fullmatch(path):
             tensors[mixer.expand(r"\1hc_\2_fn")] = "F32", shape
         elif path == name or len(shape) == 1 or "conv" in path:
@@ -71,7 +72,7 @@ def _format(config: dict[str, Any], path: str, is_experts: bool) -> Format:
         kinds = {"mxfp4": MXFP4, "mxfp8": MXFP8}
         affine = Format("affine", setting.get("bits", 4), setting.get("group_size", 64))
         return kinds.get(setting.get("mode"), affine)
-    text = families.text_config(config)
+    text = text_config(config)
     method = (text.get("quantization_config") or {}).get("quant_method")
     if is_experts and (method == "mxfp4" or config.get("expert_dtype") == "fp4"):
         return MXFP4

@@ -8,7 +8,7 @@ from pyrite.shared.checkpoint.index import Expert, Index
 from pyrite.shared.checkpoint.stored import Stored
 from pyrite.shared.checkpoint.tensors import Tensor
 from pyrite.shared.errors import PyriteError
-from pyrite.shared.spec import families
+from pyrite.shared.spec import families, names
 
 Form = Literal["plain", "lossless", "8-bit", "4-bit"]
 BASE = "model-base.safetensors"
@@ -66,7 +66,7 @@ def was_stacked(index: Index) -> bool:
     """mlx-lm tells some publishers' checkpoints from its own conversions by this alone."""
     if manifest := index.checkpoint.manifest:
         return manifest.stacked
-    return not families.PER_EXPERT.search(index.expert_paths[0])
+    return not names.PER_EXPERT.search(index.expert_paths[0])
 
 
 def entries(*shards: list[Block]) -> list[Entry]:
@@ -99,7 +99,7 @@ def _base(index: Index, format: Format | None) -> list[Block]:
     for path, stored in index.matrices.items():
         tensors = {t.name: index.checkpoint.tensors[t.name] for t in stored.tensors.values()}
         # An embedding that is not also the head is read a row at a time, so it costs only disk.
-        exact = path not in trunk or _stays_exact(path, stored, index.family)
+        exact = path not in trunk or _stays_exact(path, stored, index.spec.family)
         blocks.append([Entry(tensors, path, stored, None if exact else _target(stored, format))])
     return blocks
 
@@ -107,15 +107,15 @@ def _base(index: Index, format: Format | None) -> list[Block]:
 def _stays_exact(path: str, stored: Stored, family: families.Family) -> bool:
     if path.endswith(".kv_b_proj"):
         return not family.latent  # mlx-lm's own attention splits it as it loads
-    special = _ROUTER.search(path) or families.NEVER_STREAMED.search(path)
+    special = _ROUTER.search(path) or names.NEVER_STREAMED.search(path)
     return bool(special) or stored.rows < _FEWEST_ROWS
 
 
 def _expert(number: int, expert: Expert, format: Format | None) -> Block:
     block = []
     for projection, stored in sorted(expert.items()):
-        path, _ = families.split_name(stored.tensors["weight"].name)
-        if not families.PER_EXPERT.search(path):
+        path, _ = names.split_name(stored.tensors["weight"].name)
+        if not names.PER_EXPERT.search(path):
             path = _AFTER_MOE_BLOCK.sub(f".experts.{number}.{projection}_proj", path, count=1)
         block += _projection(path, stored, format)
     return block

@@ -47,9 +47,9 @@ def record(
         seen: list[list[np.ndarray]] = [[] for _ in runtime.moe_layers]
 
         def tapped(run: Callable[..., Any], rows: list[np.ndarray]) -> Callable[..., Any]:
-            def tap(x: Any, indices: Any, *rest: Any) -> Any:
-                rows.append(np.array(runtime.backend.to_numpy(indices)[0], np.uint16))
-                return run(x, indices, *rest)
+            def tap(step: Any, x: Any, indices: Any, *rest: Any) -> Any:
+                rows.append(np.array(runtime.trunk.to_numpy(indices)[0], np.uint16))
+                return run(step, x, indices, *rest)
 
             return tap
 

@@ -36,7 +36,7 @@ def run(
     ours, done = trace(index, plan, tokens), count()
 
     def layer_done() -> None:
-        spinner.text = f"Running transformers: {next(done)} of {index.layers} layers done"
+        spinner.text = f"Running transformers: {next(done)} of {index.spec.layers} layers done"
 
     layer_done()
     errors = compare(reference, ours, layer_done)

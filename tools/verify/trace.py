@@ -50,7 +50,7 @@ def trace(index: Index, plan: Plan, tokens: list[int]) -> steps.Trace:
         for chunk in _chunks(tokens, plan.chunk):
             rows = kept[len(cache.tokens) :][: len(chunk)]
             logits.append(runtime.forward(chunk, cache, len(chunk))[rows])
-            for key, array in zip(latest, runtime.backend.to_numpy(*latest.values()), strict=True):
+            for key, array in zip(latest, runtime.trunk.to_numpy(*latest.values()), strict=True):
                 parts[key].append(array[0])
     outputs = {key: np.concatenate(parts.pop(key)) for key in list(parts)}
     return steps.Trace(tokens, outputs, np.flatnonzero(kept).tolist(), np.concatenate(logits))

@@ -1,23 +1,25 @@
-"""The one interface behind which the two back ends differ."""
+"""A back end has two parts: a device that runs the trunk, and an executor for the experts."""
 
-from collections.abc import Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from pyrite.shared.checkpoint.formats import Matrix
-from pyrite.shared.plan import Plan
+from pyrite.worker.engine.step import Step
 
 Array = Any  # an MLX array, or on the CPU a NumPy array that stands in for one
 Weights = Any  # a matrix that is ready for `matmul`
 
 
-class Backend(Protocol):
+class Device(Protocol):
+    """A processor, with its arrays and its view of the pool."""
+
     writable_pool: bool  # whether segments must be mapped for writing
-    bulk: bool  # set while a pass is prefill
+    ops: Any  # `mlx.core`, or what stands in for it on this device's arrays
 
     def prepare(self, model: Any, samples: Sequence[Matrix]) -> None:
-        """Fit a loaded model to this back end. `samples` has a row of each format and width."""
+        """Fit a loaded model to this device. `samples` has a row of each format and width."""
 
     def array(self, values: np.ndarray) -> Array: ...
 
@@ -52,7 +54,12 @@ class Backend(Protocol):
     def dense(self, matrix: Matrix) -> Array: ...
 
     def matmul(
-        self, x: Array, weights: Sequence[Weights], counts: Sequence[int], transpose: bool = True
+        self,
+        step: Step,
+        x: Array,
+        weights: Sequence[Weights],
+        counts: Sequence[int],
+        transpose: bool = True,
     ) -> Array:
         """Multiply each run of `counts[i]` rows of `x` by `weights[i]`."""
 
@@ -62,7 +69,7 @@ class Backend(Protocol):
     def append(self, buffer: Array | None, offset: int, new: Array) -> Array:
         """Write `new` into a KV buffer at `offset` on its third axis, and return the buffer."""
 
-    def band(self, queries: int, span: int, window: int) -> Array:
+    def band(self, step: Step, queries: int, span: int, window: int) -> Array:
         """The mask by which each of the last `queries` of `span` positions sees `window` of them.
 
         It takes no memory unless it is used: latent attention ignores one for the whole context.
@@ -72,11 +79,25 @@ class Backend(Protocol):
         """Return freed memory to the system."""
 
 
-def open_backend(plan: Plan, kv_dtype: np.dtype) -> Backend:
-    if plan.backend == "cpu":
-        from pyrite.worker.backends.cpu.backend import CpuBackend
+class Experts(NamedTuple):
+    """One layer's."""
 
-        return CpuBackend(plan, kv_dtype)
-    from pyrite.worker.backends.mlx.backend import MlxBackend
+    blocks: range  # in the pool, by expert
+    activation: Callable[..., Array]  # the model's own, of up and gate
+    interleaved: bool  # gate and up alternate by row, where they are one matrix
 
-    return MlxBackend(plan, kv_dtype)
+
+class Executor(Protocol):
+    def run(
+        self, step: Step, experts: Experts, x: Array, chosen: np.ndarray, guesses: list[int]
+    ) -> Array:
+        """Each row of `x` through each of its `chosen` experts, unweighted: [rows, top k, width].
+
+        `x` and the result are the trunk's arrays. Every output has a fixed place, so the order
+        in which experts arrive changes nothing. `guesses` are the blocks to read next.
+        """
+
+
+class Backend(NamedTuple):
+    trunk: Device
+    experts: Executor

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from pyrite.shared.plan import LEAST_CHUNK, Plan
 from pyrite.worker.engine.lockstep import Pass
-from pyrite.worker.engine.runtime import Feed
 from pyrite.worker.engine.sequence import KV_AHEAD, Sequence
+from pyrite.worker.engine.step import Feed
 from pyrite.worker.kv.prefix_cache import PrefixCache
 from pyrite.worker.pool_client import PoolClient
 from pyrite.worker.sandbox.remote_constraint import GrammarServer
@@ -21,10 +21,13 @@ Feeds = dict[Sequence, Feed]
 class Batch:
     feeds: Feeds  # in the order of the pass's lanes
     run: Pass
-    bulk: bool
     scratch: int
     layers: int = 0
     layer_seconds: float = 1.0  # of the latest
+
+    @property
+    def prefill(self) -> bool:
+        return self.run.step.prefill
 
     @property
     def left(self) -> int:
@@ -149,7 +152,7 @@ class Ledger:
 
     def _beside_caches(self, prefill: bool = False) -> int:
         waiting = self.intake_bytes + self.queued_bytes + self._grammar_bytes(self.active)
-        fixed = self._cost.scratch_fixed * (prefill or any(each.bulk for each in self.batches))
+        fixed = self._cost.scratch_fixed * (prefill or any(each.prefill for each in self.batches))
         return waiting + fixed + sum(batch.scratch for batch in self.batches)
 
     def _shared(self, sequences: list[Sequence]) -> int:

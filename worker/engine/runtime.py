@@ -3,27 +3,19 @@
 import socket
 import time
 from collections.abc import Sequence
-from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 
 from pyrite.shared.checkpoint.blocks import Blocks
 from pyrite.shared.checkpoint.index import Index
 from pyrite.shared.plan import Plan
-from pyrite.worker.backends.base import Array, open_backend
+from pyrite.worker.backends.base import Array
+from pyrite.worker.backends.choice import open_backend
 from pyrite.worker.engine.lockstep import Pass
+from pyrite.worker.engine.step import Feed, Phase, Step
 from pyrite.worker.kv.cache import SequenceCache, new_cache
 from pyrite.worker.model.loader import Loader
 from pyrite.worker.pool_client import PoolClient
-
-
-class Feed(NamedTuple):
-    """One sequence's part in a pass."""
-
-    cache: SequenceCache
-    tokens: list[int]
-    logits: int = 1  # for how many of the last tokens
 
 
 class Runtime:
@@ -32,10 +24,10 @@ class Runtime:
     ) -> None:
         self.plan = plan
         blocks = Blocks(index, plan)
-        self.backend = open_backend(plan, index.kv_dtype)
-        self.pool = PoolClient(address, name, segments, plan, blocks, self.backend)
-        loader = Loader(index, plan, blocks, self.backend, self.pool)
-        self.model, self.moe_layers = loader.model, loader.moe_layers
+        self.pool = PoolClient(address, name, segments, plan, blocks)
+        backend = open_backend(plan, index.kv_dtype, self.pool)
+        loader = Loader(index, plan, blocks, backend, self.pool)
+        self.trunk, self.model, self.moe_layers = backend.trunk, loader.model, loader.moe_layers
         self._prefetcher = loader.prefetcher
         self._current: Pass | None = None
         self._in_passes = self._waited = 0.0
@@ -47,24 +39,24 @@ class Runtime:
         return {"wait": self._waited, "experts": experts, "trunk": trunk}
 
     def new_cache(self) -> SequenceCache:
-        return new_cache(self.model, self.backend)
+        return new_cache(self.model, self.trunk)
 
-    def begin(self, feeds: Sequence[Feed]) -> Pass:
-        tokens = [token for feed in feeds for token in feed.tokens]
+    def begin(self, step: Step) -> Pass:
+        tokens = [token for feed in step.feeds for token in feed.tokens]
         for layer in self.moe_layers:
             layer.foresee(tokens)
-        return Pass([(partial(self._call_model, feed), feed.logits) for feed in feeds])
+        return Pass(step, self._call_model, self.trunk.ops.concatenate)
 
-    def advance(self, run: Pass, bulk: bool) -> list[np.ndarray] | None:
+    def advance(self, run: Pass) -> list[np.ndarray] | None:
         """Run one layer. After the last, return each remaining lane's logits."""
         start, waited = time.perf_counter(), self.pool.waited
         if run is not self._current:
             self._prefetcher.restart()
-        self._current, self.backend.bulk = run, bulk
+        self._current = run
         try:
             if run.advance():
                 return None
-            logits = self.backend.to_numpy(*(lane.waiting for lane in run.lanes))
+            logits = self.trunk.to_numpy(*(lane.waiting for lane in run.lanes))
             self._current = None
             self.pool.rest()
             return logits
@@ -73,18 +65,23 @@ class Runtime:
             self._waited += self.pool.waited - waited
 
     def forward(
-        self, tokens: Sequence[int], cache: SequenceCache, logits: int = 1, bulk: bool | None = None
+        self,
+        tokens: Sequence[int],
+        cache: SequenceCache,
+        logits: int = 1,
+        phase: Phase | None = None,
     ) -> np.ndarray:
         """A whole pass for one sequence: the logits of its last `logits` tokens."""
-        run = self.begin([Feed(cache, list(tokens), logits)])
-        while (result := self.advance(run, len(tokens) > 1 if bulk is None else bulk)) is None:
+        phase = phase or ("prefill" if len(tokens) > 1 else "decode")
+        run = self.begin(Step(phase, (Feed(cache, tokens, logits),)))
+        while (result := self.advance(run)) is None:
             pass
-        cache.commit(list(tokens))
+        cache.commit(tokens)
         return result[0]
 
     def _call_model(self, feed: Feed) -> Array:
-        tokens = self.backend.array(np.array([feed.tokens], np.int32))
+        tokens = self.trunk.array(np.array([feed.tokens], np.int32))
         logits = self.model(tokens, cache=feed.cache.layers)
         # A state that stayed lazy would keep its whole graph, which reads slots long released.
-        self.backend.hold([layer.state for layer in feed.cache.layers if layer is not None])
+        self.trunk.hold([layer.state for layer in feed.cache.layers if layer is not None])
         return logits[0, -feed.logits :]

@@ -16,6 +16,7 @@ from pyrite.worker.engine.admission import Admission
 from pyrite.worker.engine.ledger import Batch, Feeds, Ledger
 from pyrite.worker.engine.runtime import Runtime
 from pyrite.worker.engine.sequence import Sequence
+from pyrite.worker.engine.step import Phase, Step
 from pyrite.worker.failure import failure
 from pyrite.worker.kv.cache import common_length
 from pyrite.worker.kv.prefix_cache import PrefixCache
@@ -41,18 +42,19 @@ class Scheduler:
 
     def step(self) -> Collection[Sequence] | None:
         """Run one layer of one pass, and return the sequences in it. None if none can run."""
-        batch = next((batch for batch in self._batches if not batch.bulk), None) or self._choose()
+        batch = (
+            next((batch for batch in self._batches if not batch.prefill), None) or self._choose()
+        )
         if batch is None:
             return None
         start, oldest = time.perf_counter(), self._oldest_prompt()
-        self._runtime.pool.overlap = all(each.request.overlap for each in batch.feeds)
         try:
             self._advance(batch)
         except Exception as error:
             self._fail(list(batch.feeds), error)
         batch.layer_seconds = elapsed = time.perf_counter() - start
-        self._prefill_lead += elapsed if batch.bulk else -elapsed
-        if batch.bulk:
+        self._prefill_lead += elapsed if batch.prefill else -elapsed
+        if batch.prefill:
             self._passed = 0 if oldest in batch.feeds else self._passed + elapsed
         return batch.feeds
 
@@ -80,7 +82,7 @@ class Scheduler:
         if self.ledger.held() > self.ledger.limit:
             return None  # until a request that is being read gives its memory back
         if decoding and self._prefill_lead >= 0:
-            return self._begin({each: each.next_feed(1) for each in decoding}, bulk=False)
+            return self._begin({each: each.next_feed(1) for each in decoding}, "decode")
         starved = self._starved()
         return min(prefills, key=lambda each: (starved not in each.feeds, each.left), default=None)
 
@@ -94,18 +96,18 @@ class Scheduler:
         return oldest if self._passed > MAX_PASSED * seconds else None
 
     def _advance(self, batch: Batch) -> None:
-        results = self._runtime.advance(batch.run, batch.bulk)
+        results = self._runtime.advance(batch.run)
         batch.layers += 1
         if results is None:
             share = batch.layers / (len(self._runtime.moe_layers) + 1)
-            for each, feed in batch.feeds.items() if batch.bulk else ():
+            for each, feed in batch.feeds.items() if batch.prefill else ():
                 done = min(each.done + int(share * len(feed.tokens)), each.prompt_tokens)
                 each.emit(events.Progress(done, each.prompt_tokens))
             return
         self._batches.remove(batch)
         tokens = sum(len(feed.tokens) for feed in batch.feeds.values())
-        self.prefill_tokens += tokens * batch.bulk
-        self.decode_tokens += tokens * (not batch.bulk)
+        self.prefill_tokens += tokens * batch.prefill
+        self.decode_tokens += tokens * (not batch.prefill)
         for (sequence, feed), logits in zip(batch.feeds.items(), results, strict=True):
             self._run(sequence, partial(sequence.take, feed, logits))
 
@@ -143,7 +145,7 @@ class Scheduler:
             if not self.admission.drop_parked():
                 return
         if waiting:
-            self._begin(feeds, bulk=True)
+            self._begin(feeds, "prefill")
 
     def _feeds(self, waiting: list[Sequence]) -> Feeds:
         ledger = self.ledger
@@ -158,16 +160,18 @@ class Scheduler:
             )
             repeats = shared - sequence.done > self._plan.chunk // 2
             # A scored feed has a pass to itself.
-            has_room = len(feed.tokens) <= room and (feed.logits == 1 or not feeds)
+            has_room = len(feed.tokens) <= room and not (sequence.scores_prompt and feeds)
             if has_room and not repeats and ledger.held(feeds | {sequence: feed}) <= ledger.limit:
                 feeds[sequence] = feed
                 room = min(room, MAX_SLOWDOWN * max(len(feed.tokens), SHORT_PROMPT))
-                room -= len(feed.tokens) if feed.logits == 1 else room
+                room -= room if sequence.scores_prompt else len(feed.tokens)
         return feeds
 
-    def _begin(self, feeds: Feeds, bulk: bool) -> Batch:
-        scratch = self.ledger.scratch(feeds) if bulk else 0
+    def _begin(self, feeds: Feeds, phase: Phase) -> Batch:
+        scratch = self.ledger.scratch(feeds) if phase == "prefill" else 0
         for feed in feeds.values():  # even if the pass is cancelled
             feed.cache.longest = max(feed.cache.longest, len(feed.cache.tokens) + len(feed.tokens))
-        self._batches.append(Batch(feeds, self._runtime.begin(list(feeds.values())), bulk, scratch))
+        # A benchmark may turn overlap off, but not for others who share its pass.
+        step = Step(phase, tuple(feeds.values()), any(each.request.overlap for each in feeds))
+        self._batches.append(Batch(feeds, self._runtime.begin(step), scratch))
         return self._batches[-1]

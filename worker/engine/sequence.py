@@ -11,7 +11,7 @@ from pyrite.shared import events
 from pyrite.shared.plan import Plan
 from pyrite.shared.requests import Generate
 from pyrite.shared.sizes import round_up
-from pyrite.worker.engine.runtime import Feed
+from pyrite.worker.engine.step import Feed
 from pyrite.worker.kv.cache import SequenceCache
 from pyrite.worker.sandbox.process import Sandbox
 from pyrite.worker.sandbox.remote_constraint import RemoteConstraint

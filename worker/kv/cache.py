@@ -1,14 +1,14 @@
 """A sequence's KV cache, for any model: layers that grow by token, and layers with a state."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from pyrite.shared.errors import PyriteError
-from pyrite.worker.backends.base import Backend
+from pyrite.worker.backends.base import Device
 from pyrite.worker.kv.layer_caches import ChunkedCache, KVCache, StateCache
 
-MAX_SNAPSHOTS = 3  # counted in `shared/spec/footprint.py`
+MAX_SNAPSHOTS = 3  # counted in `shared/spec/costs.py`
 
 
 class SequenceCache:
@@ -16,7 +16,7 @@ class SequenceCache:
         self.layers = layers
         self.tokens: list[int] = []  # those that every layer has taken in
         self.longest = 0  # going back frees no memory
-        self.recurrent = not all(isinstance(layer, KVCache) for layer in _leaves(layers))
+        self.recurrent = not all(isinstance(layer, KVCache) for layer in _flatten(layers))
         # Copies of `layers`, by length: a recurrent state cannot be cut back to fewer tokens.
         self.snapshots: dict[int, list[Any]] = {}
         self._latest = self._snapshot()
@@ -24,14 +24,14 @@ class SequenceCache:
 
     @property
     def growing(self) -> list[KVCache]:
-        return [layer for layer in _leaves(self.layers) if isinstance(layer, KVCache)]
+        return [layer for layer in _flatten(self.layers) if isinstance(layer, KVCache)]
 
     def recurrent_layers(self, length: int | None = None) -> list[Any]:
         """The other layers: the live ones, or as they were at a length that `reach` gave."""
         layers = self.layers if length is None else self._state_at(length)
-        return [layer for layer in _leaves(layers) if not isinstance(layer, KVCache)]
+        return [layer for layer in _flatten(layers) if not isinstance(layer, KVCache)]
 
-    def commit(self, tokens: list[int], mark: bool = False) -> None:
+    def commit(self, tokens: Sequence[int], mark: bool = False) -> None:
         """Record a finished pass. `mark` a length that a later request may well come back to."""
         self.tokens += tokens
         self.longest = max(self.longest, len(self.tokens))
@@ -81,15 +81,15 @@ def common_length(these: list[int], those: list[int]) -> int:
     return next((i for i, (a, b) in pairs if a != b), min(len(these), len(those)))
 
 
-def _leaves(layers: Any) -> Iterator[Any]:
+def _flatten(layers: Any) -> Iterator[Any]:
     for layer in layers:
         if hasattr(layer, "caches"):
-            yield from _leaves(layer.caches)
+            yield from _flatten(layer.caches)
         elif layer is not None:
             yield layer
 
 
-def new_cache(model: Any, backend: Backend) -> SequenceCache:
+def new_cache(model: Any, device: Device) -> SequenceCache:
     """The model's own cache, with ours in place of each of mlx-lm's layers."""
 
     def ours(layer: Any) -> Any:
@@ -98,13 +98,13 @@ def new_cache(model: Any, backend: Backend) -> SequenceCache:
             layer.caches = tuple(map(ours, layer.caches))
             return layer
         if kind == "KVCache":
-            return KVCache(backend, stride=getattr(layer, "stride", 1))
+            return KVCache(device, stride=getattr(layer, "stride", 1))
         if kind == "RotatingKVCache" and not layer.keep:
-            return KVCache(backend, layer.max_size)
+            return KVCache(device, layer.max_size)
         if kind == "ChunkedKVCache":
-            return ChunkedCache(backend, layer.chunk_size)
+            return ChunkedCache(device, layer.chunk_size)
         if kind == "ArraysCache":
-            return StateCache(backend, len(layer.cache))
+            return StateCache(device, len(layer.cache))
         raise PyriteError(
             f"Pyrite cannot work out the memory that this model's {kind} takes. "
             "Choose another model."
@@ -112,4 +112,4 @@ def new_cache(model: Any, backend: Backend) -> SequenceCache:
 
     if hasattr(model, "make_cache"):
         return SequenceCache([ours(layer) for layer in model.make_cache()])
-    return SequenceCache([KVCache(backend) for _ in model.layers])
+    return SequenceCache([KVCache(device) for _ in model.layers])

@@ -6,9 +6,10 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from pyrite.worker.backends.base import Array, Backend
+from pyrite.worker.backends.base import Array, Device
+from pyrite.worker.engine.step import STEP
 
-# Prefill sums keys in such blocks (`cpu/kernels/attend_many.py`). A window is given from the
+# Prefill sums keys in such blocks (the CPU's `attend_many.py`). A window is given from the
 # start of one, or the size of a chunk would change the rounding.
 KEY_BLOCK = 64
 
@@ -16,8 +17,8 @@ KEY_BLOCK = 64
 class KVCache:
     """Stands in for mlx-lm's. A windowed layer keeps all its keys too, so that it can go back."""
 
-    def __init__(self, backend: Backend, window: int = 0, stride: int = 1) -> None:
-        self._backend, self._window = backend, window
+    def __init__(self, device: Device, window: int = 0, stride: int = 1) -> None:
+        self._device, self._window = device, window
         self.stride = stride  # the tokens that one entry stands for; offsets count tokens
         self.state: list[Array] = []  # each [1, heads, capacity, width]
         self.offset = 0
@@ -26,7 +27,7 @@ class KVCache:
         start, count = self.offset - self._visible, self.offset // self.stride
         buffers = self.state or [None] * len(arrays)
         self.state = [
-            self._backend.append(buffer, count, new)
+            self._device.append(buffer, count, new)
             for buffer, new in zip(buffers, arrays, strict=True)
         ]
         self.offset = (count + arrays[0].shape[2]) * self.stride
@@ -36,11 +37,11 @@ class KVCache:
         window, span = window_size or self._window, self._visible + N
         if not (window and span > window):
             # A prompt's last token is alone after a cache hit, and must round as it did before.
-            if N == 1 and not self._backend.bulk:
+            if N == 1 and not STEP.get().prefill:
                 return None
             if not return_array:
                 return "causal"
-        return self._backend.band(N, span, window or span)
+        return self._device.band(STEP.get(), N, span, window or span)
 
     def span(self, start: int, stop: int) -> list[Array]:
         """What `update_and_fetch` was given for these tokens."""
@@ -49,7 +50,7 @@ class KVCache:
     @property
     def _visible(self) -> int:
         oldest = max(self.offset - self._window + 1, 0) if self._window else 0
-        return self.offset - oldest + (oldest % KEY_BLOCK if self._backend.bulk else 0)
+        return self.offset - oldest + (oldest % KEY_BLOCK if STEP.get().prefill else 0)
 
     def __deepcopy__(self, memo: Any) -> "KVCache":
         return self  # it goes back by its offset, and needs no snapshot
@@ -75,8 +76,8 @@ class StateCache:
 
     lengths = None  # only a padded batch has them
 
-    def __init__(self, backend: Backend, size: int) -> None:
-        self._backend = backend
+    def __init__(self, device: Device, size: int) -> None:
+        self._device = device
         self.cache: list[Array] = [None] * size
 
     def __getitem__(self, number: int) -> Array:
@@ -86,7 +87,7 @@ class StateCache:
         # Models store the last rows of a chunk. As a view, or while still lazy, those rows would
         # keep the whole chunk alive, in every layer and in every snapshot.
         if isinstance(array, mx.array):
-            self._backend.hold(array := mx.contiguous(array))
+            self._device.hold(array := mx.contiguous(array))
         elif isinstance(array, np.ndarray) and _owner(array).nbytes > array.nbytes:
             array = array.copy()
         self.cache[number] = array

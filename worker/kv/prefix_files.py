@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 
 from pyrite.shared.service.kv_folder import KVFolder
-from pyrite.worker.backends.base import Backend
+from pyrite.worker.backends.base import Device
 from pyrite.worker.kv.cache import SequenceCache, common_length
 from pyrite.worker.kv.records import VERSION, read_records, write_records
 
@@ -33,8 +33,8 @@ MAX_SIBLINGS = 32  # the most recent of them are searched for a partial match
 
 
 class PrefixFiles:
-    def __init__(self, folder: Path, identity: str, limit: int, backend: Backend) -> None:
-        self._folder, self._limit, self._backend = folder, limit, backend
+    def __init__(self, folder: Path, identity: str, limit: int, device: Device) -> None:
+        self._folder, self._limit, self._device = folder, limit, device
         self._kv = KVFolder(folder)
         self._root = _key(f"{VERSION} {identity}", [])
 
@@ -60,7 +60,7 @@ class PrefixFiles:
                 if missing := not path.exists():
                     if shutil.disk_usage(self._folder).free < SPARE_DISK:
                         break
-                    write_records(path, records, self._backend.dump)
+                    write_records(path, records, self._device.dump)
                     self._kv.adopt(path, chats, shorter := self._shorter(path, tokens[:stop]))
                     for sibling in shorter:
                         self._kv.remove(sibling)
@@ -96,7 +96,7 @@ class PrefixFiles:
                         cache.commit(tokens[len(cache.tokens) : done])
             if cache.recurrent:
                 chain.append(path := self._path(tokens[:length], "state"))
-                states = read_records(path, self._backend.load)
+                states = read_records(path, self._device.load)
                 for layer, state in zip(cache.recurrent_layers(), states, strict=True):
                     layer.state = state
                 cache.commit(tokens[len(cache.tokens) : length], mark=True)
@@ -109,13 +109,13 @@ class PrefixFiles:
                     self._kv.remove(path)
 
     def _load_span(self, cache: SequenceCache, path: Path, part: slice) -> None:
-        records = read_records(path, self._backend.load)
+        records = read_records(path, self._device.load)
         next(records)  # its tokens
         for layer, arrays in zip(cache.growing, records, strict=True):
             if arrays:
                 entries = slice(part.start // layer.stride, part.stop // layer.stride)
-                self._backend.hold(layer.update_and_fetch(*(a[:, :, entries] for a in arrays)))
-        self._backend.settle()
+                self._device.hold(layer.update_and_fetch(*(a[:, :, entries] for a in arrays)))
+        self._device.settle()
 
     def _find(self, tokens: list[int]) -> tuple[list[Path], int]:
         """The files that cover the longest prefix of `tokens`, and its length."""
@@ -135,7 +135,7 @@ class PrefixFiles:
 
     def _shared(self, path: Path, span: list[int]) -> int:
         try:
-            return common_length(next(read_records(path, self._backend.load)), span)
+            return common_length(next(read_records(path, self._device.load)), span)
         except (OSError, ValueError):
             self._kv.remove(path)
             return 0

@@ -7,14 +7,14 @@ from types import ModuleType
 from typing import Any
 
 from pyrite.shared.errors import PyriteError
-from pyrite.shared.spec.families import family_of
+from pyrite.shared.spec.model import ModelSpec
 from pyrite.worker.model.layers import scans
 from pyrite.worker.model.layers.corrections import correct_model, corrected_config
 
 
 def build_model(config: dict[str, Any]) -> Any:
     """Its parameters are lazy and take no memory. Code that a checkpoint names is never run."""
-    module = import_model_module(family_of(config).module)
+    module = import_model_module(ModelSpec(config).module)
     for name in ("cache", "rope_utils"):  # which the corrections use
         import_model_module(f"mlx_lm.models.{name}")
     scans.install()

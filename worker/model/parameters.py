@@ -6,11 +6,11 @@ import mlx.core as mx
 import numpy as np
 
 from pyrite.shared.checkpoint.index import Index
-from pyrite.shared.spec import families
-from pyrite.worker.backends.base import Backend
+from pyrite.shared.spec import names
+from pyrite.worker.backends.base import Device
 
 
-def name_weights(model: Any, index: Index, backend: Backend, widen: bool) -> dict[str, Any]:
+def name_weights(model: Any, index: Index, device: Device, widen: bool) -> dict[str, Any]:
     """By the model's parameter names: an array, or the path of a matrix in the index.
 
     mlx-lm's `sanitize` renames and rewrites tensors. It is shown placeholders for the matrices.
@@ -19,7 +19,7 @@ def name_weights(model: Any, index: Index, backend: Backend, widen: bool) -> dic
     vectors = {name: _vector(tensor.read(), widen) for name, tensor in index.vectors.items()}
     # Some families tell a publisher's checkpoint from a converted one by these names alone.
     dummy = mx.zeros((2, 2))
-    experts = [path for path in index.expert_paths if families.PER_EXPERT.search(path)]
+    experts = [path for path in index.expert_paths if names.PER_EXPERT.search(path)]
     if not (index.checkpoint.manifest and index.checkpoint.manifest.stacked):
         vectors |= {f"{path}.weight": dummy for path in experts}
     paths = [path for path in {*index.trunk, index.embedding} if not _is_latent(path, index)]
@@ -36,19 +36,19 @@ def name_weights(model: Any, index: Index, backend: Backend, widen: bool) -> dic
     untouched = {id(array): path for path, array in matrices.items() if id(array) in survivors}
     if len(untouched) < len(matrices):
         for path in matrices.keys() - untouched.values():
-            dense = backend.dense(backend.own(index.matrices[path].read()))
+            dense = device.dense(device.own(index.matrices[path].read()))
             matrices[path] = mx.array(np.asarray(dense)) if widen else dense
         weights = sanitized()
     return {
         name: untouched.get(id(array), array)
         for name, array in weights.items()
-        if not families.expert_name(families.split_name(name)[0], index.family)
+        if not index.spec.expert_name(names.split_name(name)[0])
     }
 
 
 def _is_latent(path: str, index: Index) -> bool:
     """`LatentAttention` uses this matrix as it is stored, where `sanitize` would split a copy."""
-    return index.family.latent and path.endswith(".kv_b_proj")
+    return index.spec.family.latent and path.endswith(".kv_b_proj")
 
 
 def _vector(values: np.ndarray, widen: bool) -> mx.array:

@@ -4,19 +4,20 @@ The trunk's order is known. A later layer's experts are guessed by giving that l
 and router the residual as it is now. Guesses change when bytes are read, never the result.
 """
 
-import logging
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
+from weakref import WeakKeyDictionary
 
 import numpy as np
+from greenlet import getcurrent, greenlet
 
-from pyrite.worker.backends.base import Array
-
-log = logging.getLogger(__name__)
+from pyrite.shared.spec.families import Router
+from pyrite.worker.backends.base import Array, Device
 
 DISTANCES = 2  # in MoE layers
-LEAST_CONFIDENCE = 0.7
-MEMORY = 0.99  # of the measured precision, for each layer
+LEAST_CONFIDENCE = 0.7  # an expert is read ahead if its chance of being chosen is at least this
+# How often a guess of each rank is right is a moving average, which each layer changes by 1%.
+DECAY = 0.99
 ROWS = 64  # of a prefill chunk, which are enough to name its experts
 MOST_GUESSES = 96
 
@@ -25,42 +26,52 @@ Ranked = list[list[int]]
 
 
 class User(Protocol):
-    """A step of the model that reads from the pool."""
+    """A part of the model that reads from the pool."""
 
     guesses: list[int]  # the blocks that its next run will probably want
+
+
+class Tap:
+    """A layer's norm, which also keeps its input until the same sequence reaches the experts."""
+
+    def __init__(self, norm: Callable[[Array], Any]) -> None:
+        self.norm = norm
+        self._seen: WeakKeyDictionary[greenlet, Array] = WeakKeyDictionary()
+
+    def __call__(self, x: Array) -> Any:
+        self._seen[getcurrent()] = x
+        return self.norm(x)
+
+    def take(self) -> Array:
+        return self._seen.pop(getcurrent())
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.norm, name)
 
 
 class Predictor:
     """One layer's router, asked before its turn."""
 
-    def __init__(self, norm: Callable[[Array], Array], block: Any, top_k: int) -> None:
-        self._norm, self._top_k = norm, top_k
-        self._router = getattr(block, "gate", None) or getattr(block, "router", None)
-        # Some families add a bias to the sigmoid outside their router.
-        self._bias = block.get("e_score_correction_bias", block.get("expert_bias"))
+    def __init__(self, router: Router, layer: Any, block: Any, top_k: int, trunk: Device) -> None:
+        self._spec, self._router, self._top_k = router, getattr(block, router.name), top_k
+        self._bias = trunk.to_numpy(block[router.bias])[0] if router.bias in block else None
+        self.tap = Tap(layer[router.norm])
+        setattr(layer, router.norm, self.tap)
 
     def ask(self, residual: Array) -> list[Array]:
-        """Lazy arrays for `rank`, or none where this router cannot be asked so."""
-        if self._router is None:
-            return []
-        try:
-            x = self._norm(residual[None])  # a hyper-connection gives its mixing logits too
-            answer = self._router(x[0] if isinstance(x, tuple) else x)
-        except (TypeError, ValueError) as error:
-            log.warning("a router gives no lookahead: %s", error)
-            self._router = None
-            return []
-        arrays = list(answer[:2]) if isinstance(answer, tuple) else [answer]
+        """Lazy arrays for `rank`."""
+        x = self.tap.norm(residual[None])
+        answer = self._router(x[0] if self._spec.paired else x)
+        arrays = answer[:2] if self._spec.chooses else [answer]
         return [array.reshape(len(residual), -1) for array in arrays]
 
     def rank(self, answer: Sequence[np.ndarray]) -> Ranked:
-        if len(answer) == 2:
-            ids, weights = answer[::-1] if answer[0].dtype.kind == "f" else answer
-            rows = map(zip, weights.tolist(), ids.tolist())
+        if self._spec.chooses:
+            rows = map(zip, answer[1].tolist(), answer[0].tolist())
             return [[expert for _, expert in sorted(row, reverse=True)] for row in rows]
         scores = answer[0]
         if self._bias is not None:
-            scores = 0.5 + np.tanh(scores / 2) / 2 + np.array(self._bias.tolist())
+            scores = 0.5 + np.tanh(scores / 2) / 2 + self._bias  # a sigmoid that cannot overflow
         return np.argsort(-scores)[:, : self._top_k].tolist()
 
 
@@ -76,20 +87,20 @@ class Prefetcher:
         self._next = dict(zip(users, [*users[1:], users[0]], strict=True))
 
     def restart(self) -> None:
-        """The next step does not follow from the last, because another pass has its turn."""
+        """The next user does not follow from the last, because another pass has its turn."""
         self._last = None
 
     def after(self, user: User) -> list[int]:
-        """The guesses for the steps that follow this one, in the order of their use."""
+        """The guesses for the users that follow this one, in the order of their use."""
         if self._last is not None:
             self._next[self._last] = user
-        self._last = step = user
+        self._last = later = user
         guesses: list[int] = []
         for _ in self._next:
-            step = self._next[step]
-            if step is user or len(guesses) >= MOST_GUESSES:
+            later = self._next[later]
+            if later is user or len(guesses) >= MOST_GUESSES:
                 break
-            guesses += step.guesses
+            guesses += later.guesses
         return guesses[:MOST_GUESSES]
 
     def confident(self, distance: int, ranked: Ranked) -> list[int]:
@@ -105,9 +116,9 @@ class Prefetcher:
 
     def score(self, distance: int, ranked: Ranked, chosen: list[list[int]]) -> None:
         """Learn from the experts that the same rows turned out to choose."""
-        step = (1 - MEMORY) / len(ranked)
-        precision = [MEMORY * each for each in self._precision[distance]]
+        share = (1 - DECAY) / len(ranked)
+        precision = [DECAY * each for each in self._precision[distance]]
         for guesses, experts in zip(ranked, chosen, strict=True):
             for rank, guess in enumerate(guesses):
-                precision[rank] += step * (guess in experts)
+                precision[rank] += share * (guess in experts)
         self._precision[distance] = precision

@@ -39,7 +39,7 @@ def test_the_noise_runs_and_spreads_tokens_over_the_experts(tmp_path):
     with embedded(folder) as (runtime, _):
         layer, chosen = runtime.moe_layers[-1], []
         run = layer.run
-        layer.run = lambda *args: (chosen.append(args[1]), run(*args))[1]
+        layer.run = lambda *args: (chosen.append(args[2]), run(*args))[1]
         logits = runtime.forward(range(200), runtime.new_cache(), logits=200)
     assert 0.5 < logits.std() < 2
     assert np.bincount(np.ravel(chosen)).max() < 2 * np.size(chosen) / 16

@@ -6,7 +6,7 @@ import pytest
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.requests import Chat, Generate, Turn
 from pyrite.worker.backends.cpu import eager
-from pyrite.worker.engine.runtime import Feed
+from pyrite.worker.engine.step import Feed, Step
 from pyrite.worker.kv.prefix_files import PrefixFiles
 from support import tiny
 from support.running import embedded, service
@@ -28,7 +28,7 @@ def run(runtime, sizes, cache=None, bulk=False):
     cache, logits = cache or runtime.new_cache(), []
     for size in sizes:
         tokens = TOKENS[len(cache.tokens) :][:size]
-        logits.append(runtime.forward(tokens, cache, size, bulk))
+        logits.append(runtime.forward(tokens, cache, size, "prefill" if bulk else "decode"))
     return np.concatenate(logits)
 
 
@@ -67,8 +67,10 @@ def test_sequences_at_different_positions_share_a_pass(cpu):
     caches = {length: cpu.new_cache() for length in (3, 127)}
     for length, cache in caches.items():
         run(cpu, [length], cache)
-    both = cpu.begin([Feed(cache, [TOKENS[length]]) for length, cache in caches.items()])
-    while (results := cpu.advance(both, bulk=False)) is None:
+    both = cpu.begin(
+        Step("decode", tuple(Feed(cache, [TOKENS[length]]) for length, cache in caches.items()))
+    )
+    while (results := cpu.advance(both)) is None:
         pass
     for length, logits in zip(caches, results, strict=True):
         assert_matches(logits, length)
@@ -81,7 +83,7 @@ def test_a_cache_is_copied_saved_and_rewound_in_the_middle_of_a_group(cpu, tmp_p
     cache.commit([], mark=True)
     cpu.forward([9] * 150, cache)
     copied.copy_from(cache, mark)
-    files = PrefixFiles(tmp_path, "weights", 10**9, cpu.backend)
+    files = PrefixFiles(tmp_path, "weights", 10**9, cpu.trunk)
     list(files.save(cache))
     files.extend(loaded, TOKENS)
     cache.rewind(mark)
@@ -92,9 +94,9 @@ def test_a_cache_is_copied_saved_and_rewound_in_the_middle_of_a_group(cpu, tmp_p
 
 def test_layers_that_route_by_token_are_guessed_as_a_pass_begins(cpu, monkeypatch):
     layer, asked = cpu.moe_layers[1], []
-    cpu.begin([Feed(cpu.new_cache(), TOKENS[:2])])
+    cpu.begin(Step("prefill", (Feed(cpu.new_cache(), TOKENS[:2]),)))
     guesses, original = layer.guesses, layer.run
-    monkeypatch.setattr(layer, "run", lambda *args: (asked.append(args[1]), original(*args))[1])
+    monkeypatch.setattr(layer, "run", lambda *args: (asked.append(args[2]), original(*args))[1])
     run(cpu, [2])
     assert guesses == [layer.blocks[expert] for expert in np.unique(asked)]
 
@@ -104,10 +106,10 @@ def test_the_router_is_asked_ahead_through_the_four_streams(tiny_model, monkeypa
         layer, same = runtime.moe_layers[2], []
         original = layer.run
 
-        def check(x, indices, residual):
+        def check(step, x, indices, residual):
             ranked = layer.predictor.rank(layer.predictor.ask(residual))
             same.append(np.array_equal(np.sort(ranked), np.sort(indices)))
-            return original(x, indices, residual)
+            return original(step, x, indices, residual)
 
         monkeypatch.setattr(layer, "run", check)
         run(runtime, [20, 1])

@@ -5,7 +5,7 @@ import sys
 import mlx.core as mx
 
 from pyrite.shared.mapping import map_segment
-from pyrite.worker.backends.mlx.backend import adopt
+from pyrite.worker.backends.mlx.device import adopt
 
 
 def main() -> None:

@@ -8,7 +8,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from pyrite.shared.spec.families import family_of, rope_scaling, text_config
+from pyrite.shared.spec.model import ModelSpec, rope_scaling, text_config
 
 
 def corrected_config(config: dict[str, Any]) -> dict[str, Any]:
@@ -29,7 +29,7 @@ def corrected_config(config: dict[str, Any]) -> dict[str, Any]:
 def correct_model(model: Any, config: dict[str, Any]) -> None:
     text = text_config(config)
     _correct_rope(model, text, rope_scaling(text))
-    if family_of(config).windowed and (window := text.get("sliding_window")):
+    if ModelSpec(config).family.windowed and (window := text.get("sliding_window")):
         rotating = import_module("mlx_lm.models.cache").RotatingKVCache
         model.make_cache = lambda: [rotating(window) for _ in model.layers]
     if config["model_type"] == "jamba":

@@ -4,7 +4,7 @@ import math
 
 from pyrite.shared.checkpoint.index import Index
 from pyrite.shared.plan import BackendName, Footprint
-from pyrite.shared.spec import families
+from pyrite.shared.spec import names
 from pyrite.shared.spec.mixers import Mixer, mixers
 
 FLOAT = 4  # activations are float32 on the CPU, and no wider anywhere
@@ -37,10 +37,10 @@ def footprint(index: Index, backend: BackendName = "cpu") -> Footprint:
 def _common(index: Index) -> int:
     """The floats that a token takes in a layer's experts, its dense MLP or its plain attention."""
     down = index.first_expert["down"]
-    outputs = index.top_k * down.rows
-    if index.family.compressed:  # whose own code frees each projection as soon as it can
+    outputs = index.spec.top_k * down.rows
+    if index.spec.family.compressed:  # whose own code frees each projection as soon as it can
         return 3 * outputs
-    in_layers = [m for path, m in index.trunk.items() if families.layer_of(path) is not None]
+    in_layers = [m for path, m in index.trunk.items() if names.layer_of(path) is not None]
     # SwiGLU is one kernel, but an ungated expert's activation takes several steps.
     inside = (7 if index.first_expert.keys() == {"up", "down"} else 4) * down.cols
     # Each chosen expert's output exists before and after it is weighted.
@@ -51,17 +51,19 @@ def _common(index: Index) -> int:
 def _residuals(index: Index) -> int:
     """The floats that a token keeps from layer to layer, with their normalised copies."""
     hidden = index.matrices[index.embedding].cols
-    if streams := index.setting("hc_mult", or_=0):
+    if (streams := index.spec.streams) > 1:
         return (2 * streams + 4) * hidden
     return 8 * hidden
 
 
 def _masks(index: Index, backend: BackendName) -> int:
     """The floats' worth that a token's row of a mask takes, where the mask is really built."""
-    if span := index.setting("attention_chunk_size", or_=0):  # Llama 4 builds its own of integers
+    if span := index.spec.count(
+        "attention_chunk_size", or_=0
+    ):  # Llama 4 builds its own of integers
         return 3 * (span + LONGEST_CHUNK)
-    windowed = index.family.windowed or "sliding_attention" in (
+    windowed = index.spec.family.windowed or "sliding_attention" in (
         index.config.get("layer_types") or ()
     )
-    span = index.setting("sliding_window" if windowed else "sliding_window_size", or_=0)
+    span = index.spec.count("sliding_window" if windowed else "sliding_window_size", or_=0)
     return span + LONGEST_CHUNK if span and backend == "mlx" else 0

@@ -1,4 +1,4 @@
-"""The MLX back end. Only `adopt` needs Metal; the rest runs wherever MLX does."""
+"""MLX's default device. Only `adopt` needs Metal; the rest runs wherever MLX does."""
 
 import math
 from collections.abc import Sequence
@@ -13,6 +13,7 @@ from pyrite.shared.checkpoint.tensors import DTYPES
 from pyrite.shared.plan import Plan
 from pyrite.shared.sizes import MiB, round_up
 from pyrite.worker.backends.mlx import attention, products
+from pyrite.worker.engine.step import Step
 
 BUFFER_CACHE_BYTES = 32 * MiB
 KV_STEP = 256  # tokens by which a KV buffer grows
@@ -23,14 +24,14 @@ def adopt(memory: np.ndarray) -> mx.array:
     return mx.asarray(memory, copy=False)
 
 
-class MlxBackend:
+class MlxDevice:
     writable_pool = True  # Metal is not documented to accept a read-only mapping
+    ops = mx
 
     def __init__(self, plan: Plan, kv_dtype: np.dtype) -> None:
         self._kv_dtype = getattr(mx, kv_dtype.name)
         self._zero_copy = plan.zero_copy
         self._held: list[Any] = []
-        self.bulk = False
         # The wired limit is left alone: raising it to the maximum has panicked kernels.
         mx.set_cache_limit(BUFFER_CACHE_BYTES)
 
@@ -90,7 +91,12 @@ class MlxBackend:
         return products.dequantize(matrix, self._kv_dtype)
 
     def matmul(
-        self, x: mx.array, weights: Sequence[Matrix], counts: Sequence[int], transpose: bool = True
+        self,
+        step: Step,
+        x: mx.array,
+        weights: Sequence[Matrix],
+        counts: Sequence[int],
+        transpose: bool = True,
     ) -> mx.array:
         if len(weights) == 1:
             return products.multiply(x, weights[0], transpose)
@@ -116,7 +122,7 @@ class MlxBackend:
         buffer[:, :, offset : offset + length] = new
         return buffer
 
-    def band(self, queries: int, span: int, window: int) -> mx.array:
+    def band(self, step: Step, queries: int, span: int, window: int) -> mx.array:
         rows, columns = mx.arange(span - queries, span)[:, None], mx.arange(span)
         return (columns <= rows) & (columns > rows - window)
 

@@ -1,4 +1,4 @@
-"""The CPU back end."""
+"""The processor as a device: NumPy arrays, and compiled kernels that read the pool in place."""
 
 import math
 import mmap
@@ -10,11 +10,12 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from pyrite.shared.checkpoint.formats import DENSE, Matrix
-from pyrite.shared.mapping import libc
+from pyrite.shared.mapping import libc, trim_heap
 from pyrite.shared.plan import Plan
 from pyrite.shared.sizes import GiB, MiB
 from pyrite.worker.backends.cpu import eager, kernels
 from pyrite.worker.backends.cpu.host import F32, Band, Host, to_host
+from pyrite.worker.engine.step import Step
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 _GLIBC = hasattr(libc, "malloc_trim")
@@ -22,12 +23,12 @@ _GLIBC = hasattr(libc, "malloc_trim")
 _UNTRANSPOSED_ROWS = 128
 
 
-class CpuBackend:
+class CpuDevice:
     writable_pool = False
+    ops = mx
 
     def __init__(self, plan: Plan, kv_dtype: np.dtype) -> None:
         self._context, self._kv_dtype = plan.context, kv_dtype
-        self.bulk = False
         mx.set_default_device(mx.cpu)
         mx.set_cache_limit(0)
 
@@ -84,7 +85,12 @@ class CpuBackend:
         return kernels.dequantize(matrix).view(Host)
 
     def matmul(
-        self, x: Any, weights: Sequence[Any], counts: Sequence[int], transpose: bool = True
+        self,
+        step: Step,
+        x: Any,
+        weights: Sequence[Any],
+        counts: Sequence[int],
+        transpose: bool = True,
     ) -> Host:
         if type(x) is not Host or x.dtype != F32:
             x = np.asarray(to_host(x), F32)
@@ -92,7 +98,7 @@ class CpuBackend:
             if counts[0] <= _UNTRANSPOSED_ROWS:
                 return kernels.matmul_untransposed(x, weights, counts).view(Host)
             weights = [self._transposed(each.matrix) for each in weights]
-        return kernels.matmul(x, weights, counts, self.bulk).view(Host)
+        return kernels.matmul(x, weights, counts, step.prefill).view(Host)
 
     def scatter(self, parts: Sequence[tuple[np.ndarray, Any]], rows: int) -> Host:
         whole = sum(len(numbers) for numbers, _ in parts) == rows
@@ -119,15 +125,14 @@ class CpuBackend:
             kernels.store(buffer[0, :, offset : offset + length], new[0])
         return buffer
 
-    def band(self, queries: int, span: int, window: int) -> Band:
+    def band(self, step: Step, queries: int, span: int, window: int) -> Band:
         behind = np.arange(span - 1, -queries, -1)  # each row is a shifted view of this one line
         mask = sliding_window_view((behind >= 0) & (behind < window), span)[::-1].view(Band)
-        mask.window, mask.bulk = window, self.bulk
+        mask.window, mask.bulk = window, step.prefill
         return mask
 
     def trim(self) -> None:
-        if _GLIBC:
-            libc.malloc_trim(0)
+        trim_heap()
 
     def _transposed(self, matrix: Matrix) -> kernels.Weights:
         weight = np.ascontiguousarray(kernels.dequantize(matrix).T, self._kv_dtype)
