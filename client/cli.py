@@ -18,12 +18,11 @@ def _chat_ids(ctx: click.Context, param: click.Parameter, typed: str) -> list[Co
     """zsh and fish show each id with its question."""
     from pyrite.client.terminal.saved import newest_first, title
     from pyrite.shared.service.home import Home
-    from pyrite.shared.terminal.printable import one_line
 
     home = Home.default()
     ids = [path.stem for _, path in newest_first(home) if path.stem.isprintable()]
     fitting = [id for id in ["last", *ids] if ids and id.startswith(typed)][:_LATEST]
-    return [CompletionItem(id, help=one_line(title(home, id), 50)) for id in fitting]
+    return [CompletionItem(id, help=title(home, id)) for id in fitting]
 
 
 @click.group(cls=Commands)
@@ -81,7 +80,7 @@ def chat(
     sampling: Any = options
     talk = Talk(client, saved, sampling, saves=not no_save)
     if not prompt and os.isatty(0):
-        from pyrite.client.terminal.conversation import converse
+        from pyrite.client.terminal.repl import converse
 
         converse(talk, reach(client.home, service).model, service)
         return
@@ -106,7 +105,6 @@ def chats(everything: bool) -> None:
 
     from pyrite.client.terminal.saved import newest_first, title
     from pyrite.shared.service.home import Home
-    from pyrite.shared.terminal.printable import one_line
 
     home = Home.default()
     found = newest_first(home)
@@ -114,7 +112,7 @@ def chats(everything: bool) -> None:
     shown = found if everything else found[:_LATEST]
     for changed, path in shown:
         when = time.strftime("%Y-%m-%d %H:%M", time.localtime(changed))
-        echo(f"{path.stem}  {when}  {one_line(title(home, path.stem), width)}")
+        echo(f"{path.stem}  {when}  {title(home, path.stem, width)}")
     if not found:
         click.echo("No chat is saved yet.", err=True)
     elif more := len(found) - len(shown):
@@ -202,14 +200,12 @@ def status(as_json: bool) -> None:
     from pyrite.shared.terminal.spinner import Spinner
 
     home = Home.default()
-    try:
-        with Spinner("Waiting for the service"):
-            now = get_status(home)
-    except PyriteError:
+    if not home.socket("clients").exists():
         from pyrite.client.launcher import check_reachable
 
         check_reachable(home)
-        raise
+    with Spinner("Waiting for the service"):
+        now = get_status(home)
     # Python's encoder escapes every control character, and msgspec's only those of ASCII.
     echo(json.dumps(msgspec.to_builtins(now), indent=2) if as_json else describe(now))
     if now.fault:

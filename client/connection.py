@@ -77,17 +77,35 @@ def get_status(home: Home, heat: bool = False) -> Status:
     return status
 
 
+def too_long() -> PyriteError:
+    """An overflow of the context, because that is what makes an agent shorten its history."""
+    size = f"its text and tools are over {MAX_REQUEST_BYTES >> 20} MiB"
+    return PyriteError(f"The prompt is too long: {size}. Shorten it.", "context_length")
+
+
+def _open_sockets() -> tuple[zmq.Socket[bytes], zmq.Socket[bytes]]:
+    """One for a request, and one that tells when the first connects and disconnects."""
+    socket = open_socket(zmq.DEALER)
+    # The context bounds an answer, so a slow reader, such as a pager, can hold all of it.
+    socket.setsockopt(zmq.RCVHWM, 0)
+    socket.setsockopt(zmq.HEARTBEAT_IVL, _FROZEN_MS // 4)
+    socket.setsockopt(zmq.HEARTBEAT_TIMEOUT, _FROZEN_MS)
+    events = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_CONNECT_RETRIED | zmq.EVENT_DISCONNECTED
+    try:
+        return socket, socket.get_monitor_socket(events, f"inproc://pyrite-{next(_monitor_ids)}")
+    except zmq.ZMQError:
+        socket.disable_monitor()
+        socket.close()
+        raise
+
+
 class _Exchange:
     """One request and its answers. It never blocks, so both kinds of caller share it."""
 
     def __init__(self, request: Request, home: Home) -> None:
         frame = encode(request)
         if len(frame) > MAX_REQUEST_BYTES:
-            raise PyriteError(
-                f"The prompt is too long: the request is over {MAX_REQUEST_BYTES >> 20} MiB. "
-                "Shorten it.",
-                "context_length",
-            )
+            raise too_long()
         self._unsent = b""
         if len(frame) > SMALL_BYTES and isinstance(request, Generate | Tokenize):
             self._unsent, frame = frame, encode(Upload(len(frame), prompt_marks(request.prompt)))
@@ -97,15 +115,11 @@ class _Exchange:
         self._quick = isinstance(request, GetStatus)
         self._deadline: float | None = time.monotonic() + PATIENCE_SECONDS
         self._lost: PyriteError | None = None
-        self._socket = open_socket(zmq.DEALER)
-        # The context bounds an answer, so a slow reader, such as a pager, can hold all of it.
-        self._socket.setsockopt(zmq.RCVHWM, 0)
-        self._socket.setsockopt(zmq.HEARTBEAT_IVL, _FROZEN_MS // 4)
-        self._socket.setsockopt(zmq.HEARTBEAT_TIMEOUT, _FROZEN_MS)
-        self._monitor = self._socket.get_monitor_socket(
-            zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_CONNECT_RETRIED | zmq.EVENT_DISCONNECTED,
-            f"inproc://pyrite-monitor-{next(_monitor_ids)}",
-        )
+        try:
+            self._socket, self._monitor = _open_sockets()
+        except zmq.ZMQError as error:  # macOS's default limit is reached by about 35 requests
+            fix = "Make fewer requests at once, or raise the limit with `ulimit -n 4096`."
+            raise PyriteError(f"Cannot open a socket: {error}. {fix}", "busy") from error
         self.sockets = [self._socket, self._monitor]
         self._socket.connect(address)
         self._socket.send(frame)

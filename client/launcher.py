@@ -18,7 +18,7 @@ from pyrite.shared.protocol.status import STARTED, Status
 from pyrite.shared.service import control, notices, processes
 from pyrite.shared.service.home import Home
 from pyrite.shared.service.lock import daemon_pid, open_lock
-from pyrite.shared.service.settings import VARIABLES, Flags, load_settings, recall, typed
+from pyrite.shared.service.settings import VARIABLES, Flags, last_start, load_settings, typed
 from pyrite.shared.terminal.command import echo
 from pyrite.shared.terminal.spinner import Spinner
 
@@ -50,7 +50,8 @@ def switch(home: Home, flags: Flags) -> Status:
         old = None
         with suppress(PyriteError):  # A service that does not answer can still be replaced.
             old = _status(home)
-        kept = recall(home) | _installed_flags(home) | ({"model": old.model} if old else {})
+        kept = last_start(home).flags | _installed_flags(home)
+        kept |= {"model": old.model} if old else {}
         wanted = kept | flags
         control.check(home, wanted)  # the old service answers on during a download
         control.stop(home)
@@ -68,9 +69,9 @@ def switch(home: Home, flags: Flags) -> Status:
 
 def check_reachable(home: Home) -> None:
     """Raise if a daemon is serving on a socket that has been deleted."""
-    path = _socket(home)
+    path = home.socket("clients")
     # The daemon makes its socket before its children, and removes it after they are gone.
-    lost = not os.path.exists(path) and processes.children(home) and not os.path.exists(path)
+    lost = not path.exists() and processes.children(home) and not path.exists()
     if lost and (pid := daemon_pid(home)):
         raise PyriteError(
             f"The service runs as process {pid} but cannot be reached, because {path} was "
@@ -82,9 +83,9 @@ def check_reachable(home: Home) -> None:
 @contextmanager
 def undoing_a_refused_start(home: Home) -> Iterator[None]:
     """Stop a service that was started for a prompt that it cannot hold, unless others use it."""
-    was_running, last_start = daemon_pid(home) is not None, b""
+    was_running, record = daemon_pid(home) is not None, b""
     with suppress(OSError):
-        last_start = home.last_start.read_bytes()
+        record = home.last_start.read_bytes()
     try:
         yield
     except PyriteError as error:
@@ -94,8 +95,8 @@ def undoing_a_refused_start(home: Home) -> Iterator[None]:
                 control.stop(home)
                 with suppress(OSError):  # Or the next start would take up the same --context.
                     home.last_start.unlink()
-                    if last_start:
-                        write_private(home.last_start, last_start)
+                    if record:
+                        write_private(home.last_start, record)
         raise
 
 
@@ -119,7 +120,7 @@ def _launch(home: Home, flags: Flags) -> Status:
     control.launch(home, flags, lambda: _is_ready(home))
     status = get_status(home)
     _check_agrees(home, status, flags)  # a daemon that someone ran by hand may have won the lock
-    if not flags.items() <= recall(home).items():
+    if not flags.items() <= last_start(home).flags.items():
         told.append("The flags could not be saved for the next start. See `pyrite-client logs`.")
     for notice in told:
         echo(notice, err=True)
@@ -187,11 +188,7 @@ def _status(home: Home) -> Status | None:
 def _listens(home: Home) -> bool:
     with socket.socket(socket.AF_UNIX) as probe:
         probe.setblocking(False)  # a frozen daemon's backlog may be full
-        return probe.connect_ex(_socket(home)) in (0, errno.EAGAIN)
-
-
-def _socket(home: Home) -> str:
-    return home.address("clients").removeprefix("ipc://")
+        return probe.connect_ex(str(home.socket("clients"))) in (0, errno.EAGAIN)
 
 
 def _is_ready(home: Home) -> bool:

@@ -18,7 +18,9 @@ from pyrite.shared.service.settings import Flags, load_settings, remember, remem
 from pyrite.shared.terminal.printable import printable, unbroken
 
 LOG_BYTES, OLD_LOGS = 2_000_000, 3
-OPEN_FILES = 4096  # launchd's default of 256 is fewer than a large pool has segments
+# macOS allows 256 by default. A large pool has more segments than that, and the gateway, which
+# inherits this limit, needs several descriptors for each request.
+OPEN_FILES = 4096
 
 
 def serve(flags: Flags, managed: bool) -> None:
@@ -46,7 +48,7 @@ def _serve(home: Home, flags: Flags) -> None:
     name = prepare(home, flags)
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, OPEN_FILES), hard))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(max(soft, OPEN_FILES), hard), hard))
     # The core dump of a worker would put every prompt in its memory on the disk.
     resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))
     # Pyrite brings its own threads. These libraries' pools would only take memory and cores.

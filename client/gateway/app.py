@@ -13,25 +13,21 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from pyrite.client.gateway.connection import Accounting
-from pyrite.client.gateway.counting import Counter
 from pyrite.client.gateway.decoding import Json, convert
 from pyrite.client.gateway.errors import error_response
-from pyrite.client.gateway.generation import Generation
 from pyrite.client.gateway.guard import guards
+from pyrite.client.gateway.http_connection import Accounting
 from pyrite.client.gateway.intake import read
 from pyrite.client.gateway.memory.accounts import Ledger
-from pyrite.client.gateway.metrics import Metrics, is_healthy
-from pyrite.client.gateway.protocols.body import Body
+from pyrite.client.gateway.metrics import Metrics
+from pyrite.client.gateway.protocols.body import Body, refuse_unsupported
 from pyrite.client.gateway.protocols.chat import ChatBody, ChatReply
 from pyrite.client.gateway.protocols.completions import CompletionBody, CompletionReply
 from pyrite.client.gateway.protocols.infill import InfillBody, InfillReply
-from pyrite.client.gateway.protocols.messages import MessagesBody
-from pyrite.client.gateway.protocols.messages_reply import MessagesReply
+from pyrite.client.gateway.protocols.messages import MessagesBody, MessagesReply
 from pyrite.client.gateway.protocols.reply import ProtocolReply
 from pyrite.client.gateway.protocols.responses import ResponsesBody
 from pyrite.client.gateway.protocols.responses_reply import ResponsesReply
-from pyrite.client.gateway.protocols.unsupported import refuse_unsupported
 from pyrite.client.gateway.relay import Relay
 from pyrite.client.gateway.upstream import Exchange, Upstream
 from pyrite.shared.errors import PyriteError
@@ -50,7 +46,7 @@ B = TypeVar("B", bound=Body)
 
 
 def build_app(service: Upstream, settings: Settings, ledger: Ledger) -> Starlette:
-    api = Endpoints(service, ledger)
+    api = Endpoints(service)
     routes = [
         Route(path, partial(api.generate, *kinds), methods=["POST"])
         for path, kinds in PROTOCOLS.items()
@@ -71,9 +67,8 @@ def build_app(service: Upstream, settings: Settings, ledger: Ledger) -> Starlett
 
 
 class Endpoints:
-    def __init__(self, service: Upstream, ledger: Ledger) -> None:
+    def __init__(self, service: Upstream) -> None:
         self.service = service
-        self.counter = Counter(service, ledger)
         self.metrics = Metrics()
 
     async def generate(
@@ -81,21 +76,19 @@ class Endpoints:
     ) -> Response:
         model = await self.service.model()
 
-        def translate(fields: Json) -> tuple[Exchange, ProtocolReply[B], bool]:
+        def translate(fields: Json) -> tuple[Exchange, ProtocolReply[B]]:
             body = _body(fields, kind)
-            generate = body.request()
-            return Exchange(generate, self.service.home), reply(body, model), generate.echo
+            return Exchange(body.request(), self.service.home), reply(body, model)
 
-        exchange, answer, echo = await read(request, translate)
-        generation = Generation(exchange, answer, request.state.account, echo)
-        return Relay(generation, self.metrics, self.service.stopping)
+        exchange, answer = await read(request, translate)
+        return Relay(exchange, answer, self.metrics, self.service.stopping)
 
     async def count_tokens(self, request: Request) -> Response:
         def translate(fields: Json) -> Exchange:
             return Exchange(Tokenize(_body(fields, MessagesBody).chat()), self.service.home)
 
         exchange = await read(request, translate)
-        count = await self.counter.count(exchange, request.state.account)
+        count = await self.service.count_tokens(exchange, request.state.account)
         return JSONResponse({"input_tokens": count})
 
     async def models(self, request: Request) -> Response:
@@ -112,7 +105,7 @@ class Endpoints:
             status = await self.service.status()
         except PyriteError as error:
             return JSONResponse({"status": "unavailable", "message": str(error)}, 503)
-        if is_healthy(status):
+        if status.state == "ready":
             return JSONResponse({"status": "ok"})
         if status.fault is not None:
             return JSONResponse({"status": "fault", "message": status.fault}, 503)

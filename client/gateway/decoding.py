@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 
 def parse_object(data: memoryview) -> Json:
-    """`data` must have passed `survey`."""
+    """`data` must have passed `scan_json`."""
     try:
         return msgspec.json.decode(data, type=Json)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:

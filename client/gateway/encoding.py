@@ -6,18 +6,13 @@ from typing import Any
 
 import msgspec
 
-from pyrite.client.gateway.connection import PIECE_BYTES
+from pyrite.client.gateway.http_connection import PIECE_BYTES
 
 _GAP = b"\0"  # where a lazy value goes. JSON never has this byte.
 _SEPARATORS = [(each.encode(), b"\\u%04x" % ord(each)) for each in "\x85\u2028\u2029"]
 SLICE_BYTES = 2048  # of text, which escapes can make six times as long
 
-
-class Lazy:
-    """A value inside an answer, whose JSON is made only as it is sent."""
-
-    def __init__(self, pieces: Callable[[], Iterator[bytes]]) -> None:
-        self.pieces = pieces
+Lazy = Callable[[], Iterator[bytes]]  # a value inside an answer, whose JSON is made as it is sent
 
 
 class Text:
@@ -25,9 +20,6 @@ class Text:
 
     def __init__(self) -> None:
         self._data = bytearray()
-
-    def __len__(self) -> int:
-        return len(self._data)
 
     def __str__(self) -> str:
         return self._data.decode()
@@ -46,7 +38,7 @@ class Text:
             yield from (encode(text)[1:-1] for text in codecs.iterdecode(slices, "utf-8"))
             yield b'"'
 
-        return str(self) if size <= SLICE_BYTES else Lazy(string)
+        return str(self) if size <= SLICE_BYTES else string
 
 
 def lazy_list(items: Iterable[Any]) -> Lazy:
@@ -56,12 +48,12 @@ def lazy_list(items: Iterable[Any]) -> Lazy:
             yield b"," * bool(place) + encode(item)
         yield b"]"
 
-    return Lazy(array)
+    return array
 
 
 def verbatim(data: bytes) -> Lazy:
     """A value that is already encoded."""
-    return Lazy(lambda: (data[at : at + PIECE_BYTES] for at in range(0, len(data), PIECE_BYTES)))
+    return lambda: (data[at : at + PIECE_BYTES] for at in range(0, len(data), PIECE_BYTES))
 
 
 def encode(value: Any, hook: Callable[[Any], Any] | None = None) -> bytes:
@@ -82,7 +74,7 @@ def pieces(value: Any) -> Iterator[bytes]:
     first, *rest = encode(value, put_off).split(_GAP)
     yield first
     for lazy, after in zip(later, rest, strict=True):
-        yield from lazy.pieces()
+        yield from lazy()
         yield after
 
 

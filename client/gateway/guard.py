@@ -20,26 +20,22 @@ def guards(settings: Settings) -> list[Middleware]:
     origins = [origin.lower().rstrip("/") for origin in settings.allowed_origins]
     hosts = {_host_name(host) for host in (*LOOPBACK, settings.host, *settings.allowed_hosts)}
     return [
-        Middleware(Guard, lambda request: _check_host(request, hosts)),
-        Middleware(Guard, lambda request: _check_origin(request, origins)),
+        Middleware(_guard, lambda request: _check_caller(request, hosts, origins)),
         # A browser's preflight cannot carry the key, so it is answered before the key is checked.
         Middleware(CORSMiddleware, origins, allow_methods=["GET", "POST"], allow_headers=["*"]),
-        Middleware(Guard, lambda request: _check_key(request, settings.api_key)),
+        Middleware(_guard, lambda request: _check_key(request, settings.api_key)),
     ]
 
 
-class Guard:
-    def __init__(self, app: ASGIApp, check: Callable[[Request], None]) -> None:
-        self.app = app
-        self.check = check
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app = self.app
+def _guard(app: ASGIApp, check: Callable[[Request], None]) -> ASGIApp:
+    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            self.check(Request(scope))
+            check(Request(scope))
         except HTTPException as refusal:
-            app = error_response(scope["path"], refusal)
+            return await error_response(scope["path"], refusal)(scope, receive, send)
         await app(scope, receive, send)
+
+    return guarded
 
 
 def _host_name(host: str) -> str:
@@ -48,16 +44,13 @@ def _host_name(host: str) -> str:
     return ((match[1] or match[2] or "") if match else host).lower()
 
 
-def _check_host(request: Request, hosts: set[str]) -> None:
+def _check_caller(request: Request, hosts: set[str], origins: list[str]) -> None:
     """A page that points its own name at this machine (DNS rebinding) still sends that name."""
     host = _host_name(request.headers.get("host", ""))
     if host not in hosts and host != request.scope["server"][0]:
         raise HTTPException(
             403, f"The host {host!r:.100} is not allowed. Add it to the allowed_hosts setting."
         )
-
-
-def _check_origin(request: Request, origins: list[str]) -> None:
     for origin in request.headers.getlist("origin"):
         if origin not in origins:
             raise HTTPException(

@@ -13,7 +13,7 @@ from starlette.requests import Request
 
 from pyrite.client.gateway.decoding import Json, parse_object
 from pyrite.client.gateway.memory.accounts import FIRST_BYTES, Account
-from pyrite.client.gateway.memory.survey import survey
+from pyrite.client.gateway.memory.estimates import scan_json
 from pyrite.shared.sizes import MiB, round_up
 
 MAX_BYTES = 16 * MiB
@@ -38,7 +38,7 @@ async def read(request: Request, translate: Callable[[Json], T]) -> T:
             fields = parse_object(data)
         return translate(fields)
 
-    await account.hold(await run(survey, data, account.ledger.most))
+    await account.hold(await run(scan_json, data, account.ledger.most))
     return await run(decode)
 
 

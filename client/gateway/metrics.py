@@ -56,7 +56,7 @@ class Metrics:
             return
         pool, workers = status.pool, status.workers
         gauges = [
-            ("ready", "1 if a request would be served", is_healthy(status)),
+            ("ready", "1 if a request would be served", status.state == "ready"),
             ("uptime_seconds", "Since the daemon started", status.uptime_seconds),
             ("workers_ready", "Workers that take requests", sum(w.ready for w in workers)),
             ("requests_in_flight", "From all clients, queued or running", len(status.requests)),
@@ -78,7 +78,3 @@ class Metrics:
         for use, size in msgspec.structs.asdict(status.budget).items():
             memory.add_metric([use], size)
         yield memory
-
-
-def is_healthy(status: Status) -> bool:
-    return status.state == "ready" and status.fault is None

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import os
-import resource
 import socket
 import sys
 import traceback
@@ -16,7 +15,7 @@ import msgspec
 import uvicorn
 
 from pyrite.client.gateway.app import build_app
-from pyrite.client.gateway.connection import MAX_CONNECTIONS, Connection, limit_buffers
+from pyrite.client.gateway.http_connection import MAX_CONNECTIONS, Connection
 from pyrite.client.gateway.memory import allocator
 from pyrite.client.gateway.memory.accounts import Ledger
 from pyrite.client.gateway.memory.lease import Lease
@@ -64,15 +63,17 @@ class PrivateFormatter(logging.Formatter):
 async def serve(pulse: socket.socket, name: str, limit: int, settings: Settings) -> None:
     beat, (fd,), _, _ = socket.recv_fds(pulse, 1, 1)
     listener = socket.socket(fileno=fd)
-    # Connections inherit this. asyncio sets it only where the descriptor tells its protocol.
+    # Connections inherit these options. asyncio sets the first only if it knows the protocol.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    limit_buffers(listener)
+    # The kernel's buffers count against a memory cap, and would grow to megabytes.
+    for option in (socket.SO_RCVBUF, socket.SO_SNDBUF):
+        listener.setsockopt(socket.SOL_SOCKET, option, 64 << 10)
     loop, home = asyncio.get_running_loop(), Home.default()
     loop.add_reader(sys.stdin, os._exit, 0)
     loop.add_reader(pulse, _echo, pulse)
     pulse.send(beat)
     ledger = Ledger(Lease(home.address("pool"), name, limit))
-    await Server(Upstream(home), settings, ledger).serve([listener])
+    await Server(Upstream(home, ledger), settings, ledger).serve([listener])
 
 
 def _echo(pulse: socket.socket) -> None:
@@ -84,10 +85,6 @@ def main() -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(PrivateFormatter("gateway: %(message)s"))
     logging.basicConfig(level=logging.ERROR, handlers=[handler])
-    # A running request takes five descriptors, and macOS starts a process with only 256.
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError):  # the hard limit is lower
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 8 * MAX_CONNECTIONS), hard))
     # While a thread decodes a large body, the loop waits this long after each system call.
     sys.setswitchinterval(0.0005)
     pulse, name, limit = socket.socket(fileno=int(sys.argv[1])), sys.argv[2], int(sys.argv[3])

@@ -12,7 +12,6 @@ from pyrite.shared.service.kv_folder import KVFolder, owner
 from pyrite.shared.service.lock import daemon_pid
 from pyrite.shared.service.processes import STOP_SECONDS
 from pyrite.shared.sizes import format_size
-from pyrite.shared.terminal.printable import one_line
 from pyrite.shared.terminal.spinner import Spinner
 
 
@@ -40,7 +39,7 @@ def describe(home: Home) -> str:
         return f"Nothing is kept in {home.prefixes}."
     chats = {owner(path.stem): path.stem for _, path in newest_first(home)}
     rows = {
-        f"{id}  {one_line(title(home, id), 50)}": size
+        f"{id}  {title(home, id)}": size
         for listed, id in chats.items()
         if (size := sum(size for size, owners in files if listed in owners))
     }

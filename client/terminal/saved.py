@@ -13,6 +13,7 @@ from pyrite.shared.errors import PyriteError
 from pyrite.shared.files import drafts, write_private
 from pyrite.shared.requests import Turn
 from pyrite.shared.service.home import Home
+from pyrite.shared.terminal.printable import one_line
 
 VERSION = 1
 
@@ -28,9 +29,9 @@ class _File(_Header):
 class SavedChat:
     def __init__(self, home: Home) -> None:
         self.turns: list[Turn] = []
-        self._folder = home.folder("chats")
+        self._home, self._folder = home, home.folder("chats")
         self._stored: bytes | None = None
-        self.id = self._new_id()
+        self.id = _new_id()
 
     @classmethod
     def load(cls, home: Home, id: str) -> "SavedChat":
@@ -72,7 +73,7 @@ class SavedChat:
                 if self.deleted:
                     return
                 if self._changed_elsewhere():
-                    self.id, self._stored = self._new_id(), None
+                    self.id, self._stored = _new_id(), None
                 write_private(self.path, data)
         except OSError as error:
             raise PyriteError(
@@ -83,18 +84,11 @@ class SavedChat:
     def discard(self) -> None:
         """Remove the file, unless another terminal has gone on with this chat."""
         if not self._changed_elsewhere():
-            _remove(self._folder, [self.path])
+            remove(self._home, [self.path])
             self._stored = None
 
     def _changed_elsewhere(self) -> bool:
         return self.path.exists() and self.path.read_bytes() != self._stored
-
-    def _new_id(self) -> str:
-        return os.urandom(4).hex()
-
-
-def remove(home: Home, paths: Collection[Path]) -> None:
-    _remove(home.folder("chats"), paths)
 
 
 def newest_first(home: Home) -> list[tuple[float, Path]]:
@@ -106,12 +100,13 @@ def newest_first(home: Home) -> list[tuple[float, Path]]:
     return sorted(found, reverse=True)
 
 
-def title(home: Home, id: str) -> str:
+def title(home: Home, id: str, width: int = 50) -> str:
     try:
         first = next(iter(SavedChat.load(home, id).questions), "")
     except PyriteError:
         return "(cannot be read)"
-    return first.rpartition("\n\n")[2]  # what was typed says more than the piped text before it
+    # What was typed says more than the piped text before it.
+    return one_line(first.rpartition("\n\n")[2], width)
 
 
 def find(home: Home, id: str) -> Path:
@@ -127,7 +122,8 @@ def find(home: Home, id: str) -> Path:
     return path
 
 
-def _remove(folder: Path, paths: Collection[Path]) -> None:
+def remove(home: Home, paths: Collection[Path]) -> None:
+    folder = home.folder("chats")
     try:
         with _locked(folder):
             # Nobody writes while the lock is held, so every draft is one that a crash left.
@@ -135,6 +131,10 @@ def _remove(folder: Path, paths: Collection[Path]) -> None:
                 path.unlink(missing_ok=True)
     except OSError as error:
         raise PyriteError(f"Cannot delete {error.filename}: {error.strerror}.") from error
+
+
+def _new_id() -> str:
+    return os.urandom(4).hex()
 
 
 @contextmanager

@@ -84,7 +84,7 @@ def installed(home: Home) -> Installed | None:
 def launch(home: Home, flags: Flags, ready: Callable[[], bool]) -> None:
     """Start a daemon and wait until `ready()`. A start that fails leaves nothing changed."""
     before = installed(home)
-    with _starting(prepare(home, flags)):
+    with Spinner(f"Starting {os.path.basename(prepare(home, flags))}"):
         if before:
             _launch_managed(home, Installed(flags, before.environment | _environment(home)), ready)
         else:
@@ -108,7 +108,7 @@ def install(home: Home, **flags: Any) -> Path:
     # Making requests is the client's job, but a daemon also records its start once it is ready.
     earlier = _changed(home.last_start)
     wanted = Installed(flags, _environment(home))
-    with _starting(model):
+    with Spinner(f"Starting {os.path.basename(model)}"):
         _launch_managed(home, wanted, lambda: _changed(home.last_start) != earlier)
     return manager_for(home).path
 
@@ -164,7 +164,8 @@ def _launch_managed(home: Home, wanted: Installed, ready: Callable[[], bool]) ->
     try:
         _write({path: data for path, data in files.items() if data != before.get(path)})
         pid = manager.start()
-        _wait(ready, lambda: processes.runs(pid), home.log, logged)
+        daemon = processes.family(pid)[:1] if pid else []
+        _wait(ready, lambda: any(map(processes.alive, daemon)), home.log, logged)
     except BaseException:
         if manager.path in before:
             manager.stop()
@@ -185,29 +186,22 @@ def _write(files: dict[Path, bytes]) -> None:
 
 
 def _wait(ready: Callable[[], bool], alive: Callable[[], bool], output: Path, start: int) -> None:
+    """If the daemon ends first, its reason is in `output`, after the byte `start`."""
     deadline = time.monotonic() + START_SECONDS
     while not ready():
         if not alive():
-            raise _failure(output, start)
+            written = output.read_bytes() if output.exists() else b""
+            if reason := _last_error(written[start if start <= len(written) else 0 :]):
+                raise PyriteError(reason)
+            raise PyriteError(f"The service ended while starting. See {output}.", "unavailable")
         if time.monotonic() > deadline:
             raise PyriteError("The service took too long to start. See `pyrite-client logs`.")
         time.sleep(0.03)
 
 
-def _failure(output: Path, start: int) -> PyriteError:
-    written = output.read_bytes() if output.exists() else b""
-    if reason := _last_error(written[start if start <= len(written) else 0 :]):
-        return PyriteError(reason)
-    return PyriteError(f"The service ended while starting. See {output}.", "unavailable")
-
-
 def _last_error(output: bytes) -> str:
     lines = reversed(output.decode(errors="replace").splitlines())
     return next(filter(None, (f" {line}".partition(" Error: ")[2] for line in lines)), "")
-
-
-def _starting(model: str) -> Spinner:
-    return Spinner(f"Starting {os.path.basename(model)}")
 
 
 def _changed(path: Path) -> int | None:

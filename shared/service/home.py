@@ -49,11 +49,14 @@ class Home:
         return _private(self.root / name)
 
     def address(self, name: str) -> str:
+        return f"ipc://{self.socket(name)}"
+
+    def socket(self, name: str) -> Path:
         path = self.folder("run") / name
         if len(os.fsencode(path)) > MAX_SOCKET_PATH:
             digest = hashlib.sha256(os.fsencode(self.root)).hexdigest()[:16]
             path = _private(Path(f"/tmp/pyrite-{os.getuid()}-{digest}")) / name
-        return f"ipc://{path}"
+        return path
 
 
 def _private(folder: Path) -> Path:

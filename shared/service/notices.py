@@ -10,9 +10,8 @@ from pyrite.shared.service.home import Home
 from pyrite.shared.service.settings import (
     VARIABLES,
     Flags,
+    last_start,
     load_settings,
-    recall,
-    recall_variables,
     typed,
     variables,
 )
@@ -20,16 +19,16 @@ from pyrite.shared.service.settings import (
 
 def at_start(home: Home, flags: Flags) -> list[str]:
     """What the last start had and a start with `flags` will lack, and misspelt variables."""
-    settings, notices = load_settings(home, **flags), []
+    settings, last, notices = load_settings(home, **flags), last_start(home), []
     given = {key for key, value in flags.items() if value is not None}
     lost = {
         key: value
-        for key, value in recall(home).items()
+        for key, value in last.flags.items()
         if key not in {"model", *given} and getattr(settings, key) != value
     }
     unset = [
         name
-        for name in recall_variables(home)
+        for name in last.variables
         if name not in variables() and VARIABLES.get(name) not in {"model", *given}
     ]
     if lacking := " ".join([typed(lost), *unset]).strip():

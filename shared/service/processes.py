@@ -52,13 +52,6 @@ def has_open(pid: int, path: Path) -> bool:
         return False
 
 
-def runs(pid: int) -> bool:
-    try:
-        return pid > 0 and alive(psutil.Process(pid))
-    except psutil.Error:
-        return False
-
-
 def end(processes: list[psutil.Process]) -> None:
     """Ask the first to stop, kill whichever outlast the wait, and return when all are gone."""
     with suppress(psutil.Error, IndexError):

@@ -11,7 +11,7 @@ from msgspec import Meta, Struct
 
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.files import write_private
-from pyrite.shared.service import callers
+from pyrite.shared.service import access
 from pyrite.shared.service.home import Home
 from pyrite.shared.sizes import MiB, format_size, parse_size
 
@@ -52,13 +52,13 @@ _WANTED = {
     "prefix_cache": _SIZE,
 }
 _FURTHER_CHECKS: dict[str, Callable[[Any], None]] = {
-    "api_key": callers.check_key,
-    "allowed_hosts": callers.check_hosts,
-    "allowed_origins": callers.check_origins,
+    "api_key": access.check_key,
+    "allowed_hosts": access.check_hosts,
+    "allowed_origins": access.check_origins,
 }
 
 
-class _LastStart(Struct, omit_defaults=True):
+class LastStart(Struct, omit_defaults=True):
     version: Literal[1]
     flags: Flags
     variables: list[str] = []  # Only the names are kept, since one value may be the API key.
@@ -66,13 +66,7 @@ class _LastStart(Struct, omit_defaults=True):
 
 def load_settings(home: Home, **flags: Any) -> Settings:
     """The settings in force. A flag that is None was not given."""
-    given = _given(home, flags)
-    return Settings(**_remembered(home, given) | given)
-
-
-def remembered(home: Home, flags: Flags) -> Flags:
-    """What a start with these flags takes over from the last one."""
-    return _remembered(home, _given(home, flags))
+    return Settings(**remembered(home, flags) | _given(home, flags))
 
 
 def check_flags(flags: Flags) -> Flags:
@@ -97,46 +91,43 @@ def variables() -> dict[str, str]:
 
 def remember(home: Home, flags: Flags) -> None:
     """Keep the flags of a start that went well, and the earlier ones that it went on with."""
-    settings = load_settings(home, **flags)
-    kept = {key: value for key, value in recall(home).items() if getattr(settings, key) == value}
-    last = _LastStart(1, kept | check_flags(flags), list(variables()))
+    settings, earlier = load_settings(home, **flags), last_start(home).flags
+    kept = {key: value for key, value in earlier.items() if getattr(settings, key) == value}
+    last = LastStart(1, kept | check_flags(flags), list(variables()))
     write_private(home.last_start, msgspec.json.encode(last))
 
 
-def recall(home: Home) -> Flags:
-    return _last_start(home).flags
-
-
-def recall_variables(home: Home) -> list[str]:
-    return _last_start(home).variables
-
-
-def _last_start(home: Home) -> _LastStart:
+def last_start(home: Home) -> LastStart:
     try:
-        last = msgspec.json.decode(home.last_start.read_bytes(), type=_LastStart)
-        return _LastStart(1, check_flags(last.flags), last.variables)
+        last = msgspec.json.decode(home.last_start.read_bytes(), type=LastStart)
+        return LastStart(1, check_flags(last.flags), last.variables)
     except (OSError, ValueError, msgspec.DecodeError, PyriteError):
-        return _LastStart(1, {})
+        return LastStart(1, {})
 
 
 def _given(home: Home, flags: Flags) -> Flags:
-    return _from_file(home) | _from_environment() | check_flags(flags)
+    """The file's settings, overridden by the environment's and then by the flags."""
+    values = _from_file(home)
+    for name, text in variables().items():
+        key = VARIABLES[name]
+        value = text.replace(",", " ").split() if _WANTED.get(key) == _NAMES else text
+        values[key] = _check(key, value, name)
+    return values | check_flags(flags)
 
 
-def _remembered(home: Home, given: Flags) -> Flags:
-    last, unwanted = recall(home), set(given)
+def remembered(home: Home, flags: Flags) -> Flags:
+    """What a start with these flags takes over from the last one."""
+    given = _given(home, flags)
+    last, unwanted = last_start(home).flags, set(given)
     model = given.get("model")
     # A budget and a context that were chosen for one model say nothing about another.
     if model and last.get("model") not in (model, os.path.realpath(os.path.expanduser(model))):
         unwanted |= {"memory", "context"}
     # An address that others can reach needs the key, which is never remembered.
-    if "api_key" not in given and not _is_loopback(last.get("host", "")):
+    host = last.get("host", "")
+    if not ("api_key" in given or host in ("localhost", "::1") or host.startswith("127.")):
         unwanted.add("host")
     return {key: value for key, value in last.items() if key not in unwanted}
-
-
-def _is_loopback(host: str) -> bool:
-    return host in ("localhost", "::1") or host.startswith("127.")
 
 
 def _exact_size(count: int) -> str:
@@ -166,15 +157,6 @@ def _from_file(home: Home) -> Flags:
     values = {key: _check(key, value, f"{key!r} in {path}") for key, value in table.items()}
     if values.get("model", "").startswith("."):  # the service has no working directory of its own
         values["model"] = os.path.normpath(home.root / values["model"])
-    return values
-
-
-def _from_environment() -> Flags:
-    values = {}
-    for name, text in variables().items():
-        key = VARIABLES[name]
-        value = text.replace(",", " ").split() if _WANTED.get(key) == _NAMES else text
-        values[key] = _check(key, value, name)
     return values
 
 

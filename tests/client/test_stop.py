@@ -51,10 +51,10 @@ def test_a_service_whose_files_were_deleted(home, tiny_model, lost):
     model = tiny_model("granite_bf16")
     pid = Client(home).start(model=model, port=0).daemon_pid
     if lost == "run/clients":
-        os.unlink(home.address("clients").removeprefix("ipc://"))
+        home.socket("clients").unlink()
     else:
         shutil.rmtree(home.root / lost)
-    if not os.path.exists(home.address("clients").removeprefix("ipc://")):  # else it is in /tmp
+    if not home.socket("clients").exists():  # else it is in /tmp
         assert refused(client(home, "status"), f"process {pid} but cannot be reached")
         assert refused(client(home, "start", "--model", model), "pyrite-client stop")
     rival = subprocess.run([DAEMON, "run", f"--model={model}"], env=environment(home), timeout=60)

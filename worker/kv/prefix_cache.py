@@ -13,7 +13,7 @@ SHARE = 1 / 16
 
 
 class _Kept(NamedTuple):
-    steps: Iterator[None]  # those that are left to save it
+    steps: Iterator[None]  # each one writes a file of the cache that is not saved yet
     chats: set[str]  # the saved chats whose words it holds
 
 
@@ -38,8 +38,8 @@ class PrefixCache:
         for old in [old for old in self._kept if cache.reach(old.tokens) == len(old.tokens)]:
             replaced = self._kept.pop(old)
             chats |= replaced.chats
-            for _ in () if save else replaced.steps:  # This cache will not be saved in its place.
-                pass
+            if not save:  # Then the new cache cannot stand in for the old one on disk.
+                list(replaced.steps)
         self._kept[cache] = _Kept(self._files.save(cache, *chats) if save else iter(()), chats)
         most = self._plan.pool * SHARE
         while len(self._kept) > MAX_KEPT or (len(self._kept) > 1 and self.nbytes > most):
@@ -55,8 +55,7 @@ class PrefixCache:
         """Move the oldest cache from memory to disk. False if there is none."""
         if not self._kept:
             return False
-        for _ in self._kept.pop(next(iter(self._kept))).steps:
-            pass
+        list(self._kept.pop(next(iter(self._kept))).steps)
         return True
 
     def save_some(self) -> bool:

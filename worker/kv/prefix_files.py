@@ -47,11 +47,9 @@ class PrefixFiles:
         if len(tokens) < LEAST_TOKENS or not self._limit:
             return
         wanted: list[tuple[Path, int, Iterator[Any]]] = []
-        parent = self._root
-        for start in range(0, len(tokens), SPAN):
-            stop = start + len(span := tokens[start : start + SPAN])
-            wanted.append((self._name(parent, span, "kv"), stop, _span(cache, start, stop)))
-            parent = _key(parent, span)
+        for start, parent, span in self._spans(tokens):
+            stop = start + len(span)
+            wanted.append((self._name(parent, span, "kv"), stop, _records(cache, start, stop)))
         for length in {*cache.snapshots, len(tokens)} if cache.recurrent else ():
             states = (layer.state for layer in cache.recurrent_layers(length))
             wanted.append((self._path(tokens[:length], "state"), length, states))
@@ -120,9 +118,7 @@ class PrefixFiles:
     def _find(self, tokens: list[int]) -> tuple[list[Path], int]:
         """The files that cover the longest prefix of `tokens`, and its length."""
         chain: list[Path] = []
-        parent = self._root
-        for start in range(0, len(tokens), SPAN):
-            span = tokens[start : start + SPAN]
+        for start, parent, span in self._spans(tokens):
             path = self._name(parent, span, "kv")
             if not path.exists():
                 siblings = sorted(self._folder.glob(f"{parent}-*.kv"), key=os.path.getmtime)
@@ -130,7 +126,6 @@ class PrefixFiles:
                 shared, path = max(matches, default=(0, path))
                 return [*chain, path] if shared else chain, start + shared
             chain.append(path)
-            parent = _key(parent, span)
         return chain, len(tokens)
 
     def _shared(self, path: Path, span: list[int]) -> int:
@@ -143,13 +138,11 @@ class PrefixFiles:
     def _last_state(self, tokens: list[int]) -> int:
         """The longest prefix of `tokens` whose recurrent state was saved."""
         names = [path.stem.split("-") for path in self._folder.glob("*-*-*.state")]
-        best, parent = 0, self._root
-        for start in range(0, len(tokens), SPAN):
-            span = tokens[start : start + SPAN]
+        best = 0
+        for start, parent, span in self._spans(tokens):
             for theirs, key, count in names:
                 if theirs == parent and key == _key(parent, span[: int(count)]):
                     best = max(best, start + int(count))
-            parent = _key(parent, span)
         return best
 
     def _shorter(self, path: Path, tokens: list[int]) -> list[Path]:
@@ -172,16 +165,21 @@ class PrefixFiles:
 
     def _path(self, tokens: list[int], kind: str) -> Path:
         """The file of the span that `tokens` end in."""
-        parent, last = self._root, (len(tokens) - 1) // SPAN * SPAN
-        for start in range(0, last, SPAN):
-            parent = _key(parent, tokens[start : start + SPAN])
-        return self._name(parent, tokens[last:], kind)
+        *_, (_, parent, span) = self._spans(tokens)
+        return self._name(parent, span, kind)
+
+    def _spans(self, tokens: list[int]) -> Iterator[tuple[int, str, list[int]]]:
+        """Where each span starts, the key of the span before it, and its tokens."""
+        parent = self._root
+        for start in range(0, len(tokens), SPAN):
+            yield start, parent, (span := tokens[start : start + SPAN])
+            parent = _key(parent, span)
 
     def _name(self, parent: str, span: list[int], kind: str) -> Path:
         return self._folder / f"{parent}-{_key(parent, span)}-{len(span)}.{kind}"
 
 
-def _span(cache: SequenceCache, start: int, stop: int) -> Iterator[Any]:
+def _records(cache: SequenceCache, start: int, stop: int) -> Iterator[Any]:
     yield cache.tokens[start:stop]
     for layer in cache.growing:
         yield layer.span(start, stop)

@@ -22,8 +22,7 @@ class Spool:
 
     def __init__(self) -> None:
         self.nbytes = 0
-        self._pages: deque[bytes | bytearray] = deque()
-        self._taken = 0  # of the first page
+        self._pages: deque[bytearray] = deque()
 
     def __iter__(self) -> Iterator[Delta]:
         """Everything, for a spool from which nothing is taken."""
@@ -44,23 +43,24 @@ class Spool:
     def take(self) -> Delta | None:
         if not self._pages:
             return None
-        delta, self._taken = _unpack(self._pages[0], self._taken)
-        if self._taken == len(self._pages[0]):
-            self.nbytes -= len(self._pages.popleft())
-            self._taken = 0
+        delta, end = _unpack(self._pages[0], 0)
+        del self._pages[0][:end]
+        self.nbytes -= end
+        if not self._pages[0]:
+            self._pages.popleft()
         return delta
 
     def _append(self, packed: _Packed) -> None:
         if not self._pages or len(self._pages[-1]) >= PAGE_BYTES:
             if self._pages:
-                self._pages[-1] = bytes(self._pages[-1])  # without the room that it had to grow
+                self._pages[-1] = self._pages[-1].copy()  # without the room that it had to grow
             self._pages.append(bytearray())
         data = msgspec.msgpack.encode(packed)
         self._pages[-1] += _LENGTH.pack(len(data)) + data
         self.nbytes += _LENGTH.size + len(data)
 
 
-def _unpack(page: bytes | bytearray, at: int) -> tuple[Delta, int]:
+def _unpack(page: bytearray, at: int) -> tuple[Delta, int]:
     start = at + _LENGTH.size
     end = start + _LENGTH.unpack_from(page, at)[0]
     text, reasoning, calls, scores = _decoder.decode(page[start:end])

@@ -8,35 +8,26 @@ from msgspec import Struct
 
 from pyrite.client.gateway.decoding import Json, convert
 from pyrite.client.gateway.encoding import Lazy, lazy_list
-from pyrite.client.gateway.protocols.body import Alternatives, Limit
+from pyrite.client.gateway.protocols.body import Alternatives, Effort, Limit, ToolMode, unsupported
 from pyrite.client.gateway.protocols.choices import ChoiceBody, ChoiceReply, token_text
-from pyrite.client.gateway.protocols.conversation import Conversation, with_roles
-from pyrite.client.gateway.protocols.offer import Offer
-from pyrite.client.gateway.protocols.options import LEVELS, Effort, ToolMode, reasoning_level
+from pyrite.client.gateway.protocols.conversation import Conversation, Toolset, with_roles
 from pyrite.client.gateway.protocols.parts import describe, lines, listed, string
-from pyrite.client.gateway.protocols.unsupported import unsupported
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.events import Candidate, Delta, TokenLogprobs
 from pyrite.shared.requests import Chat, Generate, Tool, ToolCall
-
-
-class Function(Struct):
-    name: str
-    description: str = ""
-    parameters: Json = {}
 
 
 class ToolSpec(Struct):
     """A tool on offer, or the one that `tool_choice` names."""
 
     type: str = "function"
-    function: Function | None = None
+    function: Tool | None = None
 
     def tool(self) -> Tool:
-        if (function := self.function) is None:
+        if self.function is None:
             fix = 'Write it as {"type": "function", "function": {"name": ...}}.'
             raise unsupported("a tool with no `function` on this route", fix)
-        return Tool(function.name, function.description, function.parameters)
+        return self.function
 
 
 class ChatBody(ChoiceBody, kw_only=True):
@@ -51,23 +42,23 @@ class ChatBody(ChoiceBody, kw_only=True):
     continue_final_message: bool = False
 
     def request(self) -> Generate:
-        conversation, offer = Conversation(), Offer[Tool]()
+        conversation, toolset = Conversation(), Toolset[Tool]()
         for spec in self.tools:
             if spec.type in ("function", "custom"):
                 tool = spec.tool()
-                offer.add(tool.name, tool)
+                toolset.add(tool.name, tool)
         for role, message, is_new in with_roles(self.messages):
             _add_message(conversation, role, message, is_new)
             for fields in listed(message.get("tools")):  # as Kimi's and DeepSeek's clients send
                 with suppress(PyriteError):
                     tool = convert(fields, ToolSpec).tool()
-                    offer.add_from_history(tool.name, tool)
+                    toolset.add_from_history(tool.name, tool)
         chat = Chat(
             conversation.turns(),
-            list(offer.tools().values()),
+            list(toolset.tools().values()),
             *self._choice(),
             self.parallel_tool_calls,
-            reasoning_level(LEVELS.get(self.reasoning_effort), self.chat_template_kwargs),
+            self.reasoning_level(self.reasoning_effort),
             self.continue_final_message,
             self.chat_template_kwargs,
         )

@@ -8,8 +8,7 @@ from msgspec import Struct, field
 from pyrite.client.gateway.decoding import Json
 from pyrite.client.gateway.encoding import Lazy, Text
 from pyrite.client.gateway.memory.spool import Spool
-from pyrite.client.gateway.protocols.body import Body
-from pyrite.client.gateway.protocols.options import answer_schema
+from pyrite.client.gateway.protocols.body import Body, Format
 from pyrite.client.gateway.protocols.reply import ProtocolReply, kept_bytes
 from pyrite.shared.events import Candidate, Delta, Done, TokenLogprobs
 from pyrite.shared.requests import ToolCall
@@ -23,10 +22,8 @@ class NamedSchema(Struct):
     schema: Json | None = None
 
 
-class ResponseFormat(Struct):
-    type: str = "text"
-    json_schema: NamedSchema | None = None
-    schema: Json | None = None  # llama.cpp's spelling
+class ResponseFormat(Format):
+    json_schema: NamedSchema | None = None  # llama.cpp's clients send `schema` beside `type`
 
 
 class ChoiceBody(Body, kw_only=True):
@@ -35,7 +32,7 @@ class ChoiceBody(Body, kw_only=True):
 
     def schema(self) -> Json | None:
         wanted = self.response_format
-        return answer_schema(wanted.type, (wanted.json_schema or wanted).schema)
+        return Format(wanted.type, (wanted.json_schema or wanted).schema).answer_schema()
 
 
 B = TypeVar("B", bound=ChoiceBody)

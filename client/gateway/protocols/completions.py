@@ -6,9 +6,8 @@ from typing import Any
 
 from pyrite.client.gateway.decoding import Json
 from pyrite.client.gateway.encoding import Lazy, lazy_list
-from pyrite.client.gateway.protocols.body import Alternatives, Limit
+from pyrite.client.gateway.protocols.body import Alternatives, Limit, unsupported
 from pyrite.client.gateway.protocols.choices import ChoiceBody, ChoiceReply, token_text
-from pyrite.client.gateway.protocols.unsupported import unsupported
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.events import Delta, TokenLogprobs
 from pyrite.shared.requests import Generate, Infill, Raw, ToolCall
@@ -53,7 +52,8 @@ class CompletionReply(ChoiceReply[CompletionBody]):
     def __init__(self, body: CompletionBody, model: str) -> None:
         super().__init__(body, model)
         self._logprobs = body.logprobs is not False
-        self._offsets = _Offsets()
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._length = 0
 
     def content(self, delta: Delta) -> Json:
         return self._content(delta.text, lambda: delta.logprobs, list)
@@ -73,21 +73,14 @@ class CompletionReply(ChoiceReply[CompletionBody]):
             "tokens": array(token_text(entry.chosen) for entry in scores()),
             "token_logprobs": array(entry.chosen.logprob for entry in scores()),
             "top_logprobs": array(map(_alternatives, scores())),
-            "text_offset": array(self._offsets.advance(entry.chosen.piece) for entry in scores()),
+            "text_offset": array(map(self._offset, scores())),
         }
         return {"text": text, "logprobs": logprobs}
 
-
-class _Offsets:
-    """Where each token starts in the text, in characters."""
-
-    def __init__(self) -> None:
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._length = 0
-
-    def advance(self, piece: bytes) -> int:
+    def _offset(self, entry: TokenLogprobs) -> int:
+        """Where the next token starts in the text, in characters."""
         start = self._length
-        self._length += len(self._decoder.decode(piece))
+        self._length += len(self._decoder.decode(entry.chosen.piece))
         return start
 
 

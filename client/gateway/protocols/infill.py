@@ -1,6 +1,5 @@
 """llama.cpp's /infill."""
 
-import functools
 from collections.abc import Iterator
 from typing import Annotated, Any
 
@@ -8,7 +7,7 @@ from msgspec import Meta, Struct
 
 from pyrite.client.gateway.decoding import Json
 from pyrite.client.gateway.encoding import Lazy, Text
-from pyrite.client.gateway.memory.sizes import Room
+from pyrite.client.gateway.memory.estimates import Room
 from pyrite.client.gateway.protocols.body import LARGEST, Body
 from pyrite.client.gateway.protocols.reply import ProtocolReply, kept_bytes
 from pyrite.shared.events import Delta, Done
@@ -94,8 +93,7 @@ def _timing(name: str, steps: int, seconds: float) -> Json:
     }
 
 
-def _lookup(result: Json, path: str) -> Any:
-    def child(parent: Any, name: str) -> Any:
-        return parent.get(name) if isinstance(parent, dict) else None
-
-    return functools.reduce(child, path.split("/"), result)
+def _lookup(value: Any, path: str) -> Any:
+    for name in path.split("/"):
+        value = value.get(name) if isinstance(value, dict) else None
+    return value

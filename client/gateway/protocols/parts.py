@@ -9,8 +9,8 @@ from typing import Any
 
 import msgspec
 
-from pyrite.client.gateway.memory.sizes import size_of
-from pyrite.client.gateway.protocols.unsupported import unsupported
+from pyrite.client.gateway.memory.estimates import size_of
+from pyrite.client.gateway.protocols.body import unsupported
 
 TEXT_TYPES = ("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal")
 # These mean nothing to a model that did not write them, or are dealt with elsewhere.
@@ -82,11 +82,10 @@ def left_out(kind: str) -> str:
     return f"[{kind[:40]!r} content is left out here, because you can read only text.]"
 
 
-def describe(kind: str, call: Any) -> str:
+def describe(kind: str, call: dict[str, Any]) -> str:
     """One line for a call that cannot be shown as a call to a function."""
     names = ("name", "action", "actions", "arguments", "input", "operation", "code", "queries")
-    fields = call if isinstance(call, dict) else {}
-    details = {name: fields[name] for name in names if fields.get(name)}
+    details = {name: call[name] for name in names if call.get(name)}
     return f"[{kind:.40}: {as_json(details)}]" if details else f"[{kind:.40}]"
 
 

@@ -6,19 +6,10 @@ from typing import Any
 from msgspec import Struct, field
 
 from pyrite.client.gateway.decoding import Json, convert
-from pyrite.client.gateway.protocols.body import Body, Limit
+from pyrite.client.gateway.protocols.body import Body, Effort, Format, Limit, ToolMode, unsupported
 from pyrite.client.gateway.protocols.conversation import ROLES, Conversation, newest, unknown_role
-from pyrite.client.gateway.protocols.options import (
-    LEVELS,
-    Effort,
-    Format,
-    ToolMode,
-    answer_schema,
-    reasoning_level,
-)
 from pyrite.client.gateway.protocols.parts import describe, left_out, lines, string
 from pyrite.client.gateway.protocols.responses_tools import ToolSpec, flat_name, offered
-from pyrite.client.gateway.protocols.unsupported import unsupported
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.requests import Chat, Generate
 
@@ -56,11 +47,10 @@ class ResponsesBody(Body, kw_only=True):
             [spec.tool(name, conversation.room) for name, spec in self.callable_tools().items()],
             *self._choice(),
             self.parallel_tool_calls,
-            reasoning_level(LEVELS.get(effort), self.chat_template_kwargs),
+            self.reasoning_level(effort),
             variables=self.chat_template_kwargs,
         )
-        wanted = self._setting("text", "format", TextOptions).format
-        schema = answer_schema(wanted.type, wanted.schema)
+        schema = self._setting("text", "format", TextOptions).format.answer_schema()
         return self.generate(chat, max_tokens=self.max_output_tokens, json_schema=schema)
 
     def callable_tools(self) -> dict[str, ToolSpec]:
@@ -93,7 +83,7 @@ class ResponsesBody(Body, kw_only=True):
                 with suppress(PyriteError):
                     update: Any = convert(item[name], kind)
                     if isinstance(update, TextOptions):
-                        answer_schema(update.format.type, update.format.schema)
+                        update.format.answer_schema()  # raises if it is of an unknown type
                     setting = update if key in item[name] else setting
         return setting
 

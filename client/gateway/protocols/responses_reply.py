@@ -9,7 +9,7 @@ from starlette.exceptions import HTTPException
 
 from pyrite.client.gateway.decoding import Json
 from pyrite.client.gateway.encoding import Lazy, encode, verbatim
-from pyrite.client.gateway.memory.sizes import size_of
+from pyrite.client.gateway.memory.estimates import size_of
 from pyrite.client.gateway.protocols.reply import Block, BlockReply
 from pyrite.client.gateway.protocols.responses import ResponsesBody
 from pyrite.shared.events import Delta, Done

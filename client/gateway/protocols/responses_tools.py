@@ -7,10 +7,10 @@ from typing import Any
 from msgspec import Struct
 
 from pyrite.client.gateway.decoding import Json, convert
-from pyrite.client.gateway.memory.sizes import Room
-from pyrite.client.gateway.protocols.offer import Offer
+from pyrite.client.gateway.memory.estimates import Room
+from pyrite.client.gateway.protocols.body import unsupported
+from pyrite.client.gateway.protocols.conversation import Toolset
 from pyrite.client.gateway.protocols.parts import listed, string
-from pyrite.client.gateway.protocols.unsupported import unsupported
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.requests import Tool
 
@@ -48,18 +48,18 @@ class ToolSpec(Struct):
 
 def offered(tools: list[Json], items: list[Any]) -> dict[str, ToolSpec]:
     """The tools that can be called once all of `items` have had their say, by flat name."""
-    offer = Offer[ToolSpec]()
+    toolset = Toolset[ToolSpec]()
     for fields in tools:
         for name, spec in _flatten(fields):
-            offer.add(name, spec, spec.namespace)
+            toolset.add(name, spec, spec.namespace)
     for item in items:
         match item:
             case {"type": "configuration_update", "tools": dict(update)}:
-                _update(offer, update)
+                _update(toolset, update)
             case {"tools": more}:
                 for fields in listed(more):
-                    _add(offer, fields)
-    return offer.tools()
+                    _add(toolset, fields)
+    return toolset.tools()
 
 
 def _flatten(
@@ -81,24 +81,24 @@ def _flatten(
             yield from _flatten(inner, flat_name(fields), lenient)
 
 
-def _add(offer: Offer[ToolSpec], fields: Any) -> None:
+def _add(toolset: Toolset[ToolSpec], fields: Any) -> None:
     for name, spec in _flatten(fields, lenient=True):
-        offer.add_from_history(name, spec, spec.namespace)
+        toolset.add_from_history(name, spec, spec.namespace)
 
 
-def _update(offer: Offer[ToolSpec], update: Json) -> None:
+def _update(toolset: Toolset[ToolSpec], update: Json) -> None:
     if isinstance(update.get("replace"), list):
-        offer.withdraw_all()
+        toolset.withdraw_all()
     for reference in listed(update.get("remove")):
-        _switch(offer, reference, on=False)
+        _switch(toolset, reference, on=False)
     for entry in listed(update.get("replace")) + listed(update.get("add")):
         match entry:
             case {"reference": reference}:
-                _switch(offer, reference, on=True)
+                _switch(toolset, reference, on=True)
             case {"definition": fields} | fields:
-                _add(offer, fields)
+                _add(toolset, fields)
 
 
-def _switch(offer: Offer[ToolSpec], reference: Any, on: bool) -> None:
+def _switch(toolset: Toolset[ToolSpec], reference: Any, on: bool) -> None:
     if string(reference, "type") in ("function", "custom", "namespace"):
-        offer.switch(flat_name(reference), on)
+        toolset.switch(flat_name(reference), on)

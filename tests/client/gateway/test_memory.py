@@ -17,8 +17,8 @@ import httpx2
 import psutil
 import pytest
 
-from pyrite.client.gateway.connection import MAX_CONNECTIONS
 from pyrite.client.gateway.encoding import gathered, pieces
+from pyrite.client.gateway.http_connection import MAX_CONNECTIONS
 from pyrite.client.gateway.intake import MAX_BYTES
 from pyrite.client.gateway.protocols.chat import ChatBody, ChatReply
 from pyrite.shared.events import Candidate, Delta, Done, TokenLogprobs

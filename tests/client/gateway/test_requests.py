@@ -12,8 +12,8 @@ from starlette.exceptions import HTTPException
 
 from pyrite.client.gateway.app import PROTOCOLS
 from pyrite.client.gateway.decoding import convert, parse_object
-from pyrite.client.gateway.memory.survey import MAX_DEPTH, MAX_VALUES, WINDOW, survey
-from pyrite.client.gateway.protocols.unsupported import NEUTRAL, refuse_unsupported
+from pyrite.client.gateway.memory.estimates import MAX_DEPTH, MAX_VALUES, WINDOW, scan_json
+from pyrite.client.gateway.protocols.body import NEUTRAL, refuse_unsupported
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.requests import Infill, Raw, Sampling, Tool, ToolCall, Turn
 
@@ -40,7 +40,7 @@ JSON = st.recursive(
 
 def parse(data):
     data = memoryview(bytearray(data))
-    survey(data, most=1 << 30)
+    scan_json(data, most=1 << 30)
     return parse_object(data)
 
 

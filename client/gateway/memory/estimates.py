@@ -1,20 +1,21 @@
-"""What a body of JSON will cost to decode, found out before any of it is decoded.
-
-It goes a window at a time, so it takes little memory and never holds up other threads for long.
-"""
+"""What a request will take in memory, found out before that memory is spent."""
 
 import itertools
 import re
+from collections.abc import Sequence
+from typing import Any
 
+from msgspec import Struct
+from msgspec.structs import astuple
 from starlette.exceptions import HTTPException
 
-from pyrite.client.gateway.memory.sizes import too_long
+from pyrite.client.connection import too_long
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.protocol.upload import MAX_REQUEST_BYTES
 
 MAX_DEPTH = 64
 MAX_VALUES = 500_000
-WINDOW = 1 << 16
+WINDOW = 1 << 16  # a body is scanned this much at a time, so that other threads can run
 
 # The bytes that CPython takes for what each of these marks, not counting a string's characters.
 # They are doubled, since what is made of a value lives beside it for a while.
@@ -29,7 +30,37 @@ _HALF_PAIR = re.compile(
 _OPEN_ESCAPE = re.compile(rb"(?:\\u[dD][89abAB]\w\w)?(?:\\(?:u\w{0,3})?)?\Z")
 
 
-def survey(data: memoryview, most: int) -> int:
+def size_of(value: Any) -> int:
+    """About how many bytes `value` takes once it is encoded."""
+    if isinstance(value, str):
+        return 1 + len(value if value.isascii() else value.encode())
+    if isinstance(value, dict):
+        return 1 + sum(map(size_of, value)) + sum(map(size_of, value.values()))
+    if isinstance(value, list | tuple):
+        return 1 + sum(map(size_of, value))
+    return size_of(astuple(value)) if isinstance(value, Struct) else 5
+
+
+class Room:
+    """Counts the text of one prompt as it is put together.
+
+    Joining needs a check of its own: one emoji makes every character of the result take 4 bytes.
+    """
+
+    def __init__(self) -> None:
+        self._left = MAX_REQUEST_BYTES
+
+    def take(self, size: int) -> None:
+        self._left -= size
+        if self._left < 0:
+            raise too_long()
+
+    def join(self, texts: Sequence[str]) -> str:
+        self.take(sum(map(len, texts)))
+        return "".join(texts)
+
+
+def scan_json(data: memoryview, most: int) -> int:
     """The most memory that `data` and its decoding take at once, until the request is sent.
 
     Refuses a body that is over a limit, and turns half of a surrogate pair into U+FFFD in place.

@@ -2,7 +2,6 @@
 
 import asyncio
 import re
-import socket
 import time
 from typing import Any
 
@@ -19,12 +18,6 @@ PIECE_BYTES = 16 << 10  # read or written at once. h11 refuses a head that is st
 CONNECTION_BYTES = 64 << 10  # its objects, and the head of a request before and after parsing
 _BLANK_LINE = re.compile(rb"\n\r?\n")
 _buffer = memoryview(bytearray(PIECE_BYTES))  # shared, since each read is copied out at once
-
-
-def limit_buffers(listener: socket.socket) -> None:
-    """Connections inherit these. The kernel's buffers count against a cap, and grow to MBs."""
-    for option in (socket.SO_RCVBUF, socket.SO_SNDBUF):
-        listener.setsockopt(socket.SOL_SOCKET, option, 64 << 10)
 
 
 class _Parser(h11.Connection):
