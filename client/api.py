@@ -153,9 +153,11 @@ class Client:
 
 
 def _given(options: Mapping[str, Any], known: type) -> dict[str, Any]:
+    """None counts as absent, and 40.0 as 40, as they do over HTTP."""
     for key in options.keys() - known.__annotations__.keys():
         raise TypeError(f"{key!r} is not an option. Use {', '.join(known.__annotations__)}.")
-    return {key: value for key, value in options.items() if value is not None}
+    given = {key: value for key, value in options.items() if value is not None}
+    return given | {k: int(v) for k, v in given.items() if isinstance(v, float) and v.is_integer()}
 
 
 def _flags(options: ServiceOptions) -> dict[str, Any]:

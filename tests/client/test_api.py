@@ -1,4 +1,6 @@
 import asyncio
+import subprocess
+import sys
 from contextlib import ExitStack, aclosing, closing
 
 import psutil
@@ -13,6 +15,28 @@ from pyrite.worker.engine.admission import MAX_ACTIVE
 from support.running import greedy, wait_for
 
 GREEDY = {"temperature": 0, "max_tokens": 8}
+OUT_OF_DESCRIPTORS = """
+import os, resource, time
+from contextlib import suppress
+from pyrite.client import Client, PyriteError
+
+Client().status()
+time.sleep(0.2)  # ZeroMQ closes a socket's descriptors in another thread
+resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+files = []
+with suppress(OSError):
+    while True:
+        files.append(os.dup(1))
+for _ in range(3):  # it fails at a later step with each one that is freed
+    try:
+        Client().status()
+    except PyriteError as error:
+        print(error.code, error)
+    os.close(files.pop())
+for fd in files:
+    os.close(fd)
+print(Client().status().state)
+"""
 
 
 @pytest.fixture
@@ -35,6 +59,12 @@ def test_options_reach_the_model(client):
     seeded = [client.infill("a", "b", seed=s, temperature=1, max_tokens=16).text for s in (1, 1, 2)]
     assert seeded[0] == seeded[1] != seeded[2]
     assert len(client.complete("a", logprobs=2, **GREEDY).logprobs) == 8
+
+
+def test_a_whole_float_is_an_integer(client):
+    assert (
+        client.chat("hi", temperature=0.0, top_k=40.0, max_tokens=2.0).usage.completion_tokens == 2
+    )
 
 
 def test_mistakes_are_named(client):
@@ -81,3 +111,11 @@ def test_asyncio_gives_the_same_answers_and_keeps_no_descriptor(client):
     before = psutil.Process().num_fds()
     assert asyncio.run(many()) == [expected] * 8
     assert wait_for(lambda: psutil.Process().num_fds() <= before, 10)
+
+
+def test_running_out_of_descriptors_is_explained_and_passes(tiny_service):
+    command = [sys.executable, "-c", OUT_OF_DESCRIPTORS]
+    done = subprocess.run(command, env=tiny_service.env, capture_output=True, text=True, timeout=60)
+    *refusals, state = done.stdout.splitlines()
+    assert (state, len(refusals), done.stderr) == ("ready", 3, "")
+    assert all(line.startswith("busy") and "ulimit -n" in line for line in refusals)
