@@ -1,6 +1,6 @@
 """MLX conversions of tiny models, made by stock mlx-lm, with the logits that it gives on them.
 
-mlx-lm runs in a process of its own, because Pyrite's CPU back end changes MLX for a whole process.
+mlx-lm runs in a process of its own, which spares the tests its import of transformers.
 """
 
 import json

@@ -12,7 +12,7 @@ import pytest
 from pyrite.daemon.planner import Planner
 from pyrite.shared.checkpoint.index import Index
 from pyrite.shared.errors import PyriteError
-from pyrite.worker.backends.cpu import eager
+from pyrite.worker.backends.cpu import stand_in
 from pyrite.worker.kv.prefix_files import PrefixFiles
 from support import tiny, tiny_mlx, tiny_transformers
 from support.running import embedded
@@ -91,13 +91,13 @@ def test_lookahead_guesses_experts_and_nothing_takes_the_slow_path(tiny_model, n
         if distance == 1:
             right.append(np.isin(ranked, chosen).mean())
 
-    def through_mlx(native, *arguments, original=eager.through_mlx):
+    def through_mlx(native, *arguments, original=stand_in.through_mlx):
         slow.add(native)
         return original(native, *arguments)
 
     with embedded(tiny_model(name), slots=8) as (runtime, pool_server):
         monkeypatch.setattr(runtime._prefetcher, "score", score)
-        monkeypatch.setattr(eager, "through_mlx", through_mlx)
+        monkeypatch.setattr(stand_in, "through_mlx", through_mlx)
         tokens = tiny.reference(name).tokens
         cache = runtime.new_cache()
         runtime.forward(tokens[:20], cache)

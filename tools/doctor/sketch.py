@@ -15,6 +15,7 @@ from pyrite.shared.checkpoint.tensors import DTYPES
 from pyrite.shared.spec import names
 from pyrite.shared.spec.model import ModelSpec, text_config
 from pyrite.tools.pack import contents
+from pyrite.worker.backends.mlx.attention import MLX_CODE
 from pyrite.worker.model.architecture import build_model
 
 Tensors = dict[str, tuple[str, tuple[int, ...]]]  # by name, the dtype and shape
@@ -34,7 +35,7 @@ def from_config(config: dict[str, Any], folder: Path) -> Index:
     dtype = _FLOATS.get(text.get("dtype") or text.get("torch_dtype") or "", "BF16")
     stacked = bool(family.layouts or config.get("quantization"))
     tensors: Tensors = {}
-    for name, parameter in tree_flatten(build_model(config).parameters()):
+    for name, parameter in tree_flatten(build_model(config, MLX_CODE).parameters()):
         path, shape = name.removesuffix(".weight"), tuple(parameter.shape)
         is_experts = bool(names.MLX_STACKED.search(path))
         if mixer := _MIXER.fullmatch(path):

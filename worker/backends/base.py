@@ -1,11 +1,13 @@
 """A back end has two parts: a device that runs the trunk, and an executor for the experts."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from pyrite.shared.checkpoint.formats import Matrix
+from pyrite.worker.backends.model_code import ModelCode
 from pyrite.worker.engine.step import Step
 
 Array = Any  # an MLX array, or on the CPU a NumPy array that stands in for one
@@ -17,6 +19,10 @@ class Device(Protocol):
 
     writable_pool: bool  # whether segments must be mapped for writing
     ops: Any  # `mlx.core`, or what stands in for it on this device's arrays
+    code: ModelCode  # the models' modules, bound to this device
+
+    def selected(self) -> AbstractContextManager[Any]:
+        """Within this, MLX has the settings that a trunk on this device needs."""
 
     def prepare(self, model: Any, samples: Sequence[Matrix]) -> None:
         """Fit a loaded model to this device. `samples` has a row of each format and width."""

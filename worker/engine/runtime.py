@@ -26,7 +26,8 @@ class Runtime:
         blocks = Blocks(index, plan)
         self.pool = PoolClient(address, name, segments, plan, blocks)
         backend = open_backend(plan, index.kv_dtype, self.pool)
-        loader = Loader(index, plan, blocks, backend, self.pool)
+        with backend.trunk.selected():
+            loader = Loader(index, plan, blocks, backend, self.pool)
         self.trunk, self.model, self.moe_layers = backend.trunk, loader.model, loader.moe_layers
         self._prefetcher = loader.prefetcher
         self._current: Pass | None = None
@@ -54,9 +55,10 @@ class Runtime:
             self._prefetcher.restart()
         self._current = run
         try:
-            if run.advance():
-                return None
-            logits = self.trunk.to_numpy(*(lane.waiting for lane in run.lanes))
+            with self.trunk.selected():
+                if run.advance():
+                    return None
+                logits = self.trunk.to_numpy(*(lane.waiting for lane in run.lanes))
             self._current = None
             self.pool.rest()
             return logits

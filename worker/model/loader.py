@@ -3,7 +3,6 @@
 from typing import Any
 
 import mlx.core as mx
-import mlx.nn as nn
 import numpy as np
 from mlx.utils import tree_flatten
 
@@ -16,9 +15,9 @@ from pyrite.shared.spec import names
 from pyrite.shared.spec.families import Router
 from pyrite.shared.spec.mixers import mixers
 from pyrite.worker.backends.base import Backend, Experts
+from pyrite.worker.backends.model_code import LAYERS
 from pyrite.worker.kv.cache import new_cache
 from pyrite.worker.model.architecture import build_model
-from pyrite.worker.model.layers.latent import GainedAttention, LatentAttention
 from pyrite.worker.model.linear import Embedding, HeadLinear, Linear, ResidentLinear, StreamedLinear
 from pyrite.worker.model.moe import StreamingMoE
 from pyrite.worker.model.parameters import name_weights
@@ -35,7 +34,7 @@ class Loader:
     ) -> None:
         self._index, self._spec, self._blocks, self._pool = index, index.spec, blocks, pool
         self._backend, self._trunk = backend, backend.trunk
-        self.model = build_model(index.checkpoint.config)
+        self.model = build_model(index.checkpoint.config, self._trunk.code)
         self.prefetcher = Prefetcher()
         self.moe_layers: list[StreamingMoE] = []
         self._weights = name_weights(self.model, index, self._trunk, widen=plan.backend == "cpu")
@@ -74,7 +73,7 @@ class Loader:
             self._replace(path, moe)
 
     def _leaf(self, path: str, module: Any) -> Any:
-        source = self._weights.get(f"{path}.weight")
+        source, nn = self._weights.get(f"{path}.weight"), self._trunk.code.load("mlx.nn")
         by_head = type(module).__name__ == "MultiLinear"
         is_linear = type(module) is nn.Linear or hasattr(module, "group_rows")
         is_embedding = isinstance(source, str) and source == self._index.embedding
@@ -175,10 +174,11 @@ class Loader:
             raise self._misdescribed(f"{expected} growing and recurrent caches, and not {found}")
 
     def _use_latent_attention(self) -> None:
+        latent = self._trunk.code.load(f"{LAYERS}.latent")
+        kind = latent.GainedAttention if self._spec.family.gained else latent.LatentAttention
         for path, module in self._modules.items():
             if not hasattr(module, "kv_a_proj_with_mqa"):
                 continue
-            kind = GainedAttention if self._spec.family.gained else LatentAttention
             if f"{path}.kv_b_proj" not in self._index.matrices:
                 attention = kind(module, module.embed_q, module.unembed_out, True)
             else:

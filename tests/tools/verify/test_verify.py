@@ -112,9 +112,9 @@ class TestFaults:
         assert "attention" not in found
 
     def test_a_wrong_rope_scale(self, tiny_model, monkeypatch, name):
-        def build_model(config, original=loader.build_model):
+        def build_model(config, code, original=loader.build_model):
             scaling = config["rope_scaling"]
-            model = original(config | {"rope_scaling": scaling and scaling | {"factor": 32}})
+            model = original(config | {"rope_scaling": scaling and scaling | {"factor": 32}}, code)
             for layer in model.layers:
                 layer.self_attn.rope.scale = 0.95  # which plain RoPE uses, and YaRN does not
             return model

@@ -35,7 +35,8 @@ FOR_APPLE_SILICON = """
 import ctypes
 import llvmlite.binding as llvm
 import numpy as np
-from pyrite.worker.backends.cpu.kernels import jit
+from pyrite.worker.backends.cpu.jit import compiler
+from pyrite.worker.backends.cpu.jit.target import TARGET
 
 def compile_only(name, build):
     print(name.rsplit("_", 1)[0], build()[:8].hex())
@@ -43,8 +44,8 @@ def compile_only(name, build):
 
 llvm.initialize_all_targets()
 llvm.initialize_all_asmprinters()
-jit.TARGET.triple, jit.TARGET.cpu, jit.TARGET.features = "arm64-apple-darwin", "apple-m1", ""
-jit.load = compile_only
+TARGET.triple, TARGET.cpu, TARGET.features = "arm64-apple-darwin", "apple-m1", ""
+compiler.load = compile_only
 np.empty = np.zeros  # no kernel runs to fill it
 """
 
@@ -105,7 +106,7 @@ def test_cpu_quotas(tmp_path, files, quotas):
 def test_helpers_sleep_when_idle_and_the_process_can_end():
     script = """
 import time, numpy as np
-from pyrite.worker.cpu import kernels
+from pyrite.worker.backends.cpu import kernels
 kernels.softmax(np.ones((64, 4096), np.float32))
 time.sleep(0.3)
 before = time.process_time()

@@ -5,7 +5,7 @@ import pytest
 
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.requests import Chat, Generate, Turn
-from pyrite.worker.backends.cpu import eager
+from pyrite.worker.backends.cpu import stand_in
 from pyrite.worker.engine.step import Feed, Step
 from pyrite.worker.kv.prefix_files import PrefixFiles
 from support import tiny
@@ -38,7 +38,7 @@ def assert_matches(logits, start=0):
 
 @pytest.mark.parametrize("sizes", [[300], [128, 128, 44], [7] * 42, UNEVEN, [1] * 300])
 def test_the_cpu_matches_transformers_without_the_slow_path(cpu, sizes, monkeypatch):
-    monkeypatch.setattr(eager, "through_mlx", lambda native, *_: pytest.fail(str(native)))
+    monkeypatch.setattr(stand_in, "through_mlx", lambda native, *_: pytest.fail(str(native)))
     assert_matches(run(cpu, sizes))
 
 

@@ -2,7 +2,8 @@
 
 import math
 import mmap
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import mlx.core as mx
@@ -13,7 +14,7 @@ from pyrite.shared.checkpoint.formats import DENSE, Matrix
 from pyrite.shared.mapping import libc, trim_heap
 from pyrite.shared.plan import Plan
 from pyrite.shared.sizes import GiB, MiB
-from pyrite.worker.backends.cpu import eager, kernels
+from pyrite.worker.backends.cpu import kernels, stand_in
 from pyrite.worker.backends.cpu.host import F32, Band, Host, to_host
 from pyrite.worker.engine.step import Step
 
@@ -25,19 +26,27 @@ _UNTRANSPOSED_ROWS = 128
 
 class CpuDevice:
     writable_pool = False
-    ops = mx
+    ops, code = stand_in.core, stand_in.CPU_CODE
 
     def __init__(self, plan: Plan, kv_dtype: np.dtype) -> None:
         self._context, self._kv_dtype = plan.context, kv_dtype
-        mx.set_default_device(mx.cpu)
-        mx.set_cache_limit(0)
+
+    @contextmanager
+    def selected(self) -> Iterator[None]:
+        """What is left to MLX stays off the GPU, and keeps no freed memory."""
+        limit = mx.set_cache_limit(0)
+        try:
+            with mx.stream(mx.cpu):
+                yield
+        finally:
+            mx.set_cache_limit(limit)
 
     def prepare(self, model: Any, samples: Sequence[Matrix]) -> None:
-        eager.install()
         for module in model.modules():
             for key, value in module.items():
-                if isinstance(value, mx.array):
+                if isinstance(value, self.ops.array):
                     module[key] = to_host(value)
+                    module[key].flags.writeable = False  # so that `astype` need not copy it
         self._compile(samples)
         if _GLIBC:
             # Otherwise each large temporary of prefill is mapped, faulted in and unmapped anew.

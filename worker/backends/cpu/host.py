@@ -1,7 +1,9 @@
 """A NumPy array that answers to the methods of an MLX array."""
 
+import math
+import sys
 from collections.abc import Callable
-from functools import partial
+from functools import partialmethod
 from typing import Any
 
 import mlx.core as mx
@@ -13,17 +15,59 @@ from pyrite.worker.backends.cpu import kernels
 _NOT_FLOAT = "bool_ int8 int16 int32 int64 uint8 uint16 uint32 uint64".split()  # noqa: SIM905
 _NUMPY_TYPES = {getattr(mx, name): np.dtype(getattr(np, name)) for name in _NOT_FLOAT}
 _MLX_TYPES = {dtype: kind for kind, dtype in _NUMPY_TYPES.items()}
-F32 = np.dtype(np.float32)
+F32, _F64 = np.dtype(np.float32), np.dtype(np.float64)
+
+
+def _axes(axis: Any) -> Any:
+    return tuple(axis) if isinstance(axis, list) else axis
+
+
+def _reduction(reduce: Callable[..., Any]) -> Any:
+    """MLX takes `keepdims` second, where NumPy takes a dtype or an output."""
+
+    def method(x: Any, axis: Any = None, keepdims: bool = False, *ddof: int, **options: Any) -> Any:
+        if ddof:
+            (options["ddof"],) = ddof
+        return to_host(reduce(np.asarray(x), _axes(axis), keepdims=keepdims, **options))
+
+    return method
 
 
 class Host(np.ndarray):
-    """Every float is float32, but for a KV cache's."""
+    """Every float is float32, but for a KV cache's. `stand_in` adds the rest of MLX's methods.
 
-    def astype(self, dtype: Any) -> "Host":  # type: ignore[override]
-        return np.ndarray.astype(self, numpy_type(dtype), copy=False)  # type: ignore[return-value]
+    Three things are as in NumPy. Integers may be wider than MLX's, an operator that makes floats
+    from integers gives float64, and assigning to an array's items shows in earlier slices of it.
+    """
+
+    all, any = _reduction(np.ndarray.all), _reduction(np.ndarray.any)
+    max, argmax = _reduction(np.ndarray.max), _reduction(np.ndarray.argmax)
+    min, argmin = _reduction(np.ndarray.min), _reduction(np.ndarray.argmin)
+    sum, prod = _reduction(np.ndarray.sum), _reduction(np.ndarray.prod)
+    std, var = _reduction(np.ndarray.std), _reduction(np.ndarray.var)
+    mean = _reduction(np.ndarray.mean)
+
+    def astype(self, dtype: Any) -> Any:  # type: ignore[override]
+        """A copy, but for a read-only array: routers cast their weights again for every token."""
+        return np.ndarray.astype(self, numpy_type(dtype), copy=self.flags.writeable)
+
+    real = property(lambda self: self[...])  # NumPy's is the very same array
+
+    def cumsum(self, axis: int | None = None, **options: Any) -> Any:  # type: ignore[override]
+        if options:
+            return to_host(mx.cumsum(to_mlx(self), axis, **options))
+        return np.ndarray.cumsum(self, axis)
+
+    def squeeze(self, axis: Any = None) -> Any:
+        return np.ndarray.squeeze(self[...], _axes(axis))
 
     def flatten(self, start_axis: int = 0, end_axis: int = -1) -> Any:  # type: ignore[override]
-        return self.reshape(*self.shape[:start_axis], -1, *self.shape[end_axis:][1:])
+        before, after = self.shape[:start_axis], self.shape[end_axis:][1:]
+        joined = self.shape[len(before) : self.ndim - len(after)]
+        return self.reshape(*before, math.prod(joined), *after)
+
+    def view(self, dtype: Any) -> Any:  # type: ignore[override]
+        return np.ndarray.view(self, numpy_type(dtype) if isinstance(dtype, mx.Dtype) else dtype)
 
     def narrowed(self, dtype: np.dtype) -> "Host":
         return np.ndarray.astype(self, dtype, copy=False)  # type: ignore[return-value]
@@ -44,19 +88,17 @@ class Host(np.ndarray):
         y = kernels.matmul(rows, [weights], [len(rows)], bulk=False)
         return y.reshape(*self.shape[:-1], -1).view(Host)
 
-    def __getattr__(self, name: str) -> Callable[..., Any]:
-        if name.startswith("_") or not hasattr(mx.array, name):
-            raise AttributeError(name)
-        return partial(getattr(mx, name), self)
+    def __setitem__(self, index: Any, value: Any) -> None:
+        """MLX would give a view its own copy first, which a NumPy array cannot be given."""
+        # This view and the call each hold one reference. Any more, and others can see the base.
+        if isinstance(self.base, Host) and sys.getrefcount(self.base) > 2:
+            raise ValueError("This array shares memory with another. Assign to mx.array() of it.")
+        np.ndarray.__setitem__(self, index, value)
 
-    def __deepcopy__(self, memo: Any) -> "Host":
-        return self  # models replace their arrays, and do not change them
 
-    # In MLX these make a new array. In place they would also change every view of this one.
-    __iadd__ = np.ndarray.__add__  # type: ignore[assignment]
-    __isub__ = np.ndarray.__sub__  # type: ignore[assignment]
-    __imul__ = np.ndarray.__mul__  # type: ignore[assignment]
-    __itruediv__ = np.ndarray.__truediv__  # type: ignore[assignment]
+# In MLX, `x += y` leaves the views of `x` as they were. So it must make a new array here.
+for _name in "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split():  # noqa: SIM905
+    setattr(Host, f"__i{_name}__", getattr(Host, f"__{_name}__"))
 
 
 class Band(Host):
@@ -67,21 +109,25 @@ class Band(Host):
 
 
 class _At:
-    def __init__(self, array: Host, index: Any = None) -> None:
+    """`x.at[index].add(y)` and its like, which apply once for each time that an index occurs."""
+
+    def __init__(self, array: Host, index: tuple[Any, ...] = ()) -> None:
         self._array, self._index = array, index
 
     def __getitem__(self, index: Any) -> "_At":
-        return _At(self._array, index)
+        return _At(self._array, to_host(index if isinstance(index, tuple) else (index,)))
 
-    def multiply(self, factor: Any) -> Host:
-        result = self._array.copy()
-        result[self._index] *= factor
-        return result
+    def _apply(self, operation: np.ufunc, operand: Any) -> Host:
+        result = np.array(self._array, order="C")
+        if any(isinstance(each, np.ndarray | list) for each in self._index):
+            operation.at(result, self._index, operand)
+        else:  # no index can repeat, and this is much faster
+            result[self._index] = operation(result[self._index], operand)
+        return result.view(Host)
 
-    def add(self, term: Any) -> Host:
-        result = self._array.copy()
-        np.add.at(result, self._index, term)
-        return result
+    add, subtract = partialmethod(_apply, np.add), partialmethod(_apply, np.subtract)
+    multiply, divide = partialmethod(_apply, np.multiply), partialmethod(_apply, np.divide)
+    maximum, minimum = partialmethod(_apply, np.maximum), partialmethod(_apply, np.minimum)
 
 
 def numpy_type(dtype: Any) -> np.dtype:
@@ -92,7 +138,7 @@ def numpy_type(dtype: Any) -> np.dtype:
 
 def to_host(value: Any) -> Any:
     """Convert the arrays in a value, or in a list or tuple."""
-    if type(value) is Host:
+    if type(value) is Host and value.dtype is not _F64:
         return value
     if isinstance(value, mx.array):
         value = np.array(value if value.dtype in _NUMPY_TYPES else value.astype(mx.float32))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from itertools import accumulate
 from typing import Any
 
@@ -26,7 +27,7 @@ def adopt(memory: np.ndarray) -> mx.array:
 
 class MlxDevice:
     writable_pool = True  # Metal is not documented to accept a read-only mapping
-    ops = mx
+    ops, code = mx, attention.MLX_CODE
 
     def __init__(self, plan: Plan, kv_dtype: np.dtype) -> None:
         self._kv_dtype = getattr(mx, kv_dtype.name)
@@ -35,8 +36,10 @@ class MlxDevice:
         # The wired limit is left alone: raising it to the maximum has panicked kernels.
         mx.set_cache_limit(BUFFER_CACHE_BYTES)
 
+    def selected(self) -> nullcontext[None]:
+        return nullcontext()
+
     def prepare(self, model: Any, samples: Sequence[Matrix]) -> None:
-        attention.install()
         mx.eval([module.state for module in model.modules()])
 
     def array(self, values: np.ndarray) -> mx.array:

@@ -1,12 +1,13 @@
 """Where mlx-lm would silently compute something other than what a config describes."""
 
 import math
-from importlib import import_module
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
+from mlx_lm.models.cache import RotatingKVCache
+from mlx_lm.models.rope_utils import initialize_rope
 
 from pyrite.shared.spec.model import ModelSpec, rope_scaling, text_config
 
@@ -30,10 +31,11 @@ def correct_model(model: Any, config: dict[str, Any]) -> None:
     text = text_config(config)
     _correct_rope(model, text, rope_scaling(text))
     if ModelSpec(config).family.windowed and (window := text.get("sliding_window")):
-        rotating = import_module("mlx_lm.models.cache").RotatingKVCache
-        model.make_cache = lambda: [rotating(window) for _ in model.layers]
+        model.make_cache = lambda: [RotatingKVCache(window) for _ in model.layers]
     if config["model_type"] == "jamba":
-        import_module("mlx_lm.models.jamba").JambaSparseMoeBlock.__call__ = _jamba_experts
+        from mlx_lm.models.jamba import JambaSparseMoeBlock
+
+        JambaSparseMoeBlock.__call__ = _jamba_experts
 
 
 def _jamba_experts(block: Any, x: mx.array) -> mx.array:
@@ -58,11 +60,10 @@ def _add_scaling(model: Any, text: dict[str, Any], scaling: dict[str, Any]) -> N
     """Some models, such as Qwen3-MoE and GLM-4.5, build a plain RoPE whatever the config says."""
     owners = [module for module in model.modules() if "rope" in module]
     if all(type(each.rope) is nn.RoPE and each.rope.scale == 1 for each in owners):
-        build = import_module("mlx_lm.models.rope_utils").initialize_rope
         longest = text.get("max_position_embeddings")
         scaling = {"original_max_position_embeddings": longest} | scaling
         for each in owners:
-            each.rope = build(
+            each.rope = initialize_rope(
                 each.rope.dims, each.rope.base, each.rope.traditional, scaling, longest
             )
 

@@ -116,7 +116,7 @@ class MoE(nn.Module):
 
     @property
     def experts_by_token(self) -> Array:
-        """For the lookahead: the table of a layer that routes by token."""
+        """For prefetching: the table of a layer that routes by token."""
         return self.gate.get("tid2eid")
 
     def __call__(self, x: Array, tokens: Array) -> Array:

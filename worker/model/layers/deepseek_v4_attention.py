@@ -47,7 +47,7 @@ class Rope(nn.Module):
 class GroupedLinear(nn.Linear):
     """Block-diagonal: each group of outputs sees its own group of inputs.
 
-    The loader puts a leaf in its place, which does the product.
+    The loader replaces it with one of Pyrite's linear layers, which computes the product.
     """
 
     def __init__(self, inputs: int, outputs: int, groups: int) -> None:

@@ -4,9 +4,7 @@ Given a whole chunk, they hold a copy of the state for each of its tokens: Jamba
 the others because MLX computes every step's state before it reads any output from them.
 """
 
-import sys
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import mlx.core as mx
@@ -18,16 +16,10 @@ from pyrite.worker.model.layers.sparse import after
 STEP = 8  # tokens, counted in `shared/spec/mixers.py`
 
 
-def install() -> None:
-    """Change those of mlx-lm's modules that are loaded now. May be called again."""
-    for name in _CHANGES:
-        if module := sys.modules.get(f"mlx_lm.models.{name}"):
-            _change_once(name, module)
-
-
-@cache
-def _change_once(name: str, module: Any) -> None:
-    _CHANGES[name](module)
+def shorten_scans(name: str, module: Any) -> None:
+    """Change a back end's own copy of the mlx-lm module with this name, if it has a recurrence."""
+    if change := _CHANGES.get(name.removeprefix("mlx_lm.models.")):
+        change(module)
 
 
 def _scan(run: Callable[..., Any], arrays: list[Array], state: Array, axis: int = 1) -> Any:

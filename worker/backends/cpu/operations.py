@@ -11,10 +11,10 @@ from pyrite.worker.backends.cpu.host import F32, Band, Host, numpy_type
 
 
 def sigmoid(x: Host) -> Host:
-    return 1 / (1 + np.exp(np.minimum(-x, 88)))  # type: ignore[return-value]
+    return 1 / (1 + np.exp(np.minimum(np.negative(x, dtype=F32), 88)))  # type: ignore[return-value]
 
 
-def softmax(x: Host, axis: int | None = None, precise: bool = False) -> Any:
+def softmax(x: Host, axis: int | None = None, *, precise: bool = False) -> Any:
     if axis is None:
         return NotImplemented
     return kernels.softmax(x.swapaxes(axis, -1)).swapaxes(axis, -1)
@@ -24,20 +24,25 @@ def topk(x: Host, k: int, axis: int = -1) -> Any:
     return np.sort(x, axis).take(range(-k, 0), axis)
 
 
-def take_along_axis(x: Host, indices: Host, axis: int | None = None) -> Any:
+def take_along_axis(x: Host, indices: Host, axis: int | None = -1) -> Any:
     if axis == -1 and x.size == x.shape[-1]:  # one token, for which NumPy's own is slow
         return x.take(indices)
     return np.take_along_axis(x, indices, axis)
 
 
-def put_along_axis(x: Host, indices: Host, values: Host, axis: int | None = None) -> Host:
-    result = x.copy()
+def put_along_axis(x: Host, indices: Host, values: Host, axis: int | None = None) -> Any:
+    result = np.array(x, order="C")
     np.put_along_axis(result, indices, values, axis)
     return result
 
 
 def unflatten(x: Host, axis: int, shape: tuple[int, ...]) -> Any:
     return x.reshape(*x.shape[:axis], *shape, *x.shape[axis:][1:])
+
+
+def depends(inputs: Any, dependencies: Any) -> Any:
+    """Nothing here is lazy, so the order is already kept."""
+    return inputs[...] if isinstance(inputs, Host) else [each[...] for each in inputs]
 
 
 def conv1d(
@@ -51,6 +56,8 @@ def conv1d(
 
 
 def swiglu(gate: Host, x: Host) -> Any:
+    if gate.shape != x.shape:
+        return NotImplemented
     width = x.shape[-1]
     return kernels.swiglu(gate.reshape(-1, width), x.reshape(-1, width)).reshape(x.shape)
 
@@ -100,25 +107,26 @@ def gated_delta(
 
 
 _AS_IN_NUMPY = """
-    abs argsort broadcast_to clip concatenate cos cumsum exp expand_dims log log1p logaddexp matmul
-    max maximum mean min minimum moveaxis repeat sin split sqrt square squeeze stack sum swapaxes
-    take tanh transpose tril where zeros_like
+    abs broadcast_to clip concatenate cos exp expand_dims log log1p logaddexp matmul maximum minimum
+    moveaxis repeat sin split sqrt square stack swapaxes take tanh transpose tril where zeros_like
 """
+_AS_METHODS = ("argmax", "cumsum", "flatten", "max", "mean", "min", "squeeze", "sum")
 
 # By module, the functions that have a version here. MLX runs all the others.
-OPERATIONS: dict[str, dict[str, Callable[..., Any]]] = {
+VERSIONS: dict[str, dict[str, Callable[..., Any]]] = {
     "mlx.core": {name: getattr(np, name) for name in _AS_IN_NUMPY.split()}
+    | {name: getattr(Host, name) for name in _AS_METHODS}
     | {
         "argpartition": lambda x, kth, axis=-1: x.argpartition(kth, axis),
+        "argsort": lambda x, axis=-1: x.argsort(axis, kind="stable"),
         "contiguous": lambda x: x.copy(),
         "conv1d": conv1d,
-        "depends": lambda inputs, dependencies: inputs,
-        "flatten": Host.flatten,
+        "depends": depends,
         "put_along_axis": put_along_axis,
         "rsqrt": lambda x: 1 / np.sqrt(x),
         "sigmoid": sigmoid,
         "softmax": softmax,
-        "stop_gradient": lambda x: x,
+        "stop_gradient": lambda x: x[...],
         "take_along_axis": take_along_axis,
         "topk": topk,
         "unflatten": unflatten,
