@@ -1,60 +1,169 @@
 """The weight formats that Pyrite computes from, and a matrix held in one of them.
 
-A matrix is `[rows, cols]`, which is `[outputs, inputs]`. Its bytes are arrays named by role:
-
-dense     weight [rows, cols] of BF16, F16 or F32.
-affine    MLX's format. weight [rows, cols * bits / 32] of uint32, a little-endian bit stream;
-          scales and biases [rows, cols / group] of BF16, F16 or F32. w = q * scale + bias.
-mxfp4     weight [rows, cols / 2] of uint8, two E2M1 values with the low nibble first;
-          scales [rows, cols / 32] of uint8 (E8M0).
-fp8       weight [rows, cols] of uint8 (E4M3); scales, one for each tile of `tile_rows` by `group`
-          weights, of uint8 (E8M0) or a float type. Tiles at the edges may be partial.
-lossless  BF16 in about 11.3 bits, with cols a multiple of 64.
-          weight [rows, cols] of uint8: the sign in bit 7, then the mantissa.
-          codes [rows, cols * 3 / 8] of uint8: for each 64 weights, three little-endian 64-bit
-          planes that hold bits 0, 1 and 2 of each weight's code.
-          bases [rows] of uint8: the exponent is the row's base plus the code, unless the code is 7.
-          escapes [n] of uint8: the exponents of the weights whose code is 7, in order.
-          starts [rows] of uint32: a row's escapes begin at `starts[row] - starts[0]`.
-
-Any format may also have `bias` [rows], which is added to the product.
+A matrix is `[rows, cols]`, which is `[outputs, inputs]`. Its bytes are arrays named by role. Each
+subclass of `Format` is the one statement of a format's rules, and the rest of Pyrite asks it.
+In any format, a matrix may also have a `bias` for each row, which is added to the product.
 """
 
+import math
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
-Kind = Literal["dense", "affine", "mxfp4", "fp8", "lossless"]
+from msgspec import Struct
+
+from pyrite.shared.checkpoint.tensors import Tensor
+
+FLOATS = ("BF16", "F16", "F32")
+Tensors = dict[str, Tensor]  # by role
+Config = dict[str, Any]
 
 
-class Format(NamedTuple):
-    kind: Kind
-    bits: int = 0  # of one weight, where the format is affine
-    group: int = 0  # the columns that share a scale
+class Part(NamedTuple):
+    """What one of a matrix's arrays must be."""
+
+    dtypes: tuple[str, ...]  # keys of `DTYPES`, with the usual one first
+    shape: tuple[int, ...] | None  # None for one axis whose length depends on the weights
+
+
+class Format(Struct, frozen=True, kw_only=True):
+    bits: int = 0  # of one weight, where the format offers a choice
+    group: int = 1  # the columns that share a scale, or that are packed together
     tile_rows: int = 1  # the rows that share a scale
 
-    def shapes(self, rows: int, cols: int, escapes: int = 0) -> dict[str, tuple[int, ...]]:
-        """Of each array that a matrix must have, by role."""
-        scales = -(-rows // self.tile_rows), -(-cols // (self.group or 1))
-        match self.kind:
-            case "dense":
-                return {"weight": (rows, cols)}
-            case "affine":
-                return {
-                    "weight": (rows, cols * self.bits // 32),
-                    "scales": scales,
-                    "biases": scales,
-                }
-            case "mxfp4":
-                return {"weight": (rows, cols // 2), "scales": scales}
-            case "fp8":
-                return {"weight": (rows, cols), "scales": scales}
-            case "lossless":
-                planes = {"weight": (rows, cols), "codes": (rows, cols // 64 * 24)}
-                return planes | {"bases": (rows,), "starts": (rows,), "escapes": (escapes,)}
+    @property
+    def kind(self) -> str:
+        return type(self).__name__.lower()
+
+    @classmethod
+    def recognise(cls, path: str, tensors: Tensors, config: Config) -> "Found | None":
+        """None if the tensors are in another format. `describe` checks them against `parts`."""
+        raise NotImplementedError
+
+    def parts(self, rows: int, cols: int) -> dict[str, Part]:
+        """The arrays that a matrix has, by role."""
+        raise NotImplementedError
+
+    def allows(self, cols: int) -> bool:
+        """Whether the format exists with these settings, for rows of this length."""
+        return cols % self.group == 0
 
 
-DENSE, LOSSLESS = Format("dense"), Format("lossless")
-MXFP4, MXFP8 = Format("mxfp4", group=32), Format("fp8", group=32)
+Found = tuple[Format, int, int]  # with the matrix's rows and columns
+
+
+class Dense(Format, frozen=True):
+    """Each weight is a float."""
+
+    @classmethod
+    def recognise(cls, path: str, tensors: Tensors, config: Config) -> Found | None:
+        weight = tensors["weight"]
+        return (DENSE, *_folded(weight)) if weight.dtype in FLOATS else None
+
+    def parts(self, rows: int, cols: int) -> dict[str, Part]:
+        return {"weight": Part(FLOATS, (rows, cols))}
+
+
+class Lossless(Format, frozen=True):
+    """BF16 in about 11.3 bits.
+
+    weight   The sign in bit 7, then the mantissa.
+    codes    For each 64 weights, three little-endian 64-bit planes that hold bits 0, 1 and 2 of
+             each weight's code.
+    bases    The exponent is the row's base plus the code, unless the code is 7.
+    starts   A row's escapes begin at `starts[row] - starts[0]`.
+    escapes  The exponents of the weights whose code is 7, in order.
+    """
+
+    @classmethod
+    def recognise(cls, path: str, tensors: Tensors, config: Config) -> Found | None:
+        return (LOSSLESS, *_folded(tensors["weight"])) if "codes" in tensors else None
+
+    def parts(self, rows: int, cols: int) -> dict[str, Part]:
+        return {
+            "weight": Part(("U8",), (rows, cols)),
+            "codes": Part(("U8",), (rows, cols * 3 // 8)),
+            "bases": Part(("U8",), (rows,)),
+            "starts": Part(("U32",), (rows,)),
+            "escapes": Part(("U8",), None),
+        }
+
+
+class Affine(Format, frozen=True):
+    """MLX's format: a little-endian stream of `bits`-bit integers q, and w = q * scale + bias."""
+
+    @classmethod
+    def recognise(cls, path: str, tensors: Tensors, config: Config) -> Found | None:
+        if "biases" not in tensors:
+            return None
+        override = config["quantization"].get(path)
+        group = (override if isinstance(override, dict) else config["quantization"])["group_size"]
+        bits, rows, cols = _grouped(tensors, group)
+        return cls(bits=bits, group=group), rows, cols
+
+    def parts(self, rows: int, cols: int) -> dict[str, Part]:
+        words, groups = (rows, cols * self.bits // 32), Part(FLOATS, (rows, cols // self.group))
+        return {"weight": Part(("U32",), words), "scales": groups, "biases": groups}
+
+    def allows(self, cols: int) -> bool:
+        in_mlx = self.bits in (2, 3, 4, 5, 6, 8) and self.group in (32, 64, 128)
+        return in_mlx and super().allows(cols)
+
+
+class Fp8(Format, frozen=True):
+    """E4M3 weights, with an E8M0 or a float scale for each tile of `tile_rows` by `group`."""
+
+    @classmethod
+    def recognise(cls, path: str, tensors: Tensors, config: Config) -> Found | None:
+        bits, rows, cols = _grouped(tensors, MXFP8.group)
+        weight = tensors["weight"]
+        if weight.dtype == "F8_E4M3":
+            return MXFP8 if _folded(weight) == (rows, cols) else cls.tiled(config), *_folded(weight)
+        return (MXFP8, rows, cols) if bits == 8 else None  # MLX packs its weights into integers
+
+    @classmethod
+    def tiled(cls, config: Config) -> "Fp8":
+        tile = (config.get("quantization_config") or {}).get("weight_block_size")
+        rows, cols = tile or (128, 128)
+        return cls(group=cols, tile_rows=rows)
+
+    def parts(self, rows: int, cols: int) -> dict[str, Part]:
+        tiles = -(-rows // self.tile_rows), -(-cols // self.group)
+        return {"weight": Part(("F8_E4M3",), (rows, cols)), "scales": Part(("U8", *FLOATS), tiles)}
+
+    def allows(self, cols: int) -> bool:
+        return self.group > 0 and self.tile_rows > 0  # since tiles at the edges may be partial
+
+
+class Mxfp4(Format, frozen=True):
+    """Two E2M1 weights in a byte, with the low nibble first, and an E8M0 scale for each 32."""
+
+    @classmethod
+    def recognise(cls, path: str, tensors: Tensors, config: Config) -> Found | None:
+        bits, rows, cols = _grouped(tensors, MXFP4.group)
+        return (MXFP4, rows, cols) if bits == 4 else None
+
+    def parts(self, rows: int, cols: int) -> dict[str, Part]:
+        scales = Part(("U8",), (rows, cols // self.group))
+        return {"weight": Part(("U8",), (rows, cols // 2)), "scales": scales}
+
+
+FORMATS = (Dense, Lossless, Affine, Fp8, Mxfp4)  # the first that recognises a matrix has it
+DENSE, LOSSLESS, MXFP4, MXFP8 = Dense(), Lossless(group=64), Mxfp4(group=32), Fp8(group=32)
+
+
+def parts_of(format: Format, rows: int, cols: int, biased: bool) -> dict[str, Part]:
+    return format.parts(rows, cols) | ({"bias": Part(FLOATS, (rows,))} if biased else {})
+
+
+def _folded(tensor: Tensor) -> tuple[int, int]:
+    """Its rows and columns. Leading axes, such as experts or heads, fold into the rows."""
+    return math.prod(tensor.shape[:-1]), tensor.shape[-1]
+
+
+def _grouped(tensors: Tensors, group: int) -> tuple[int, int, int]:
+    """The bits of a weight, the rows and the columns, if each `group` weights have a scale."""
+    rows, groups = _folded(tensors["scales"])
+    return tensors["weight"].nbytes * 8 // (rows * groups * group), rows, groups * group
 
 
 class Matrix(NamedTuple):

@@ -119,11 +119,6 @@ class Tensor(NamedTuple):
         offset = self.offset + start * (self.nbytes // self.shape[0])
         return Tensor(self.name, self.file, offset, self.dtype, (stop - start, *self.shape[1:]))
 
-    def viewed(self, dtype: str, rows: int) -> "Tensor":
-        """The same bytes as a matrix of another type."""
-        cols = self.nbytes // rows // DTYPES[dtype].itemsize
-        return self._replace(dtype=dtype, shape=(rows, cols))
-
     def read(self) -> np.ndarray:
         data = np.empty(self.nbytes, np.uint8)
         self.file.read_into(data.data, self.offset)

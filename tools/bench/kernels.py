@@ -10,19 +10,20 @@ from collections.abc import Callable, Iterator
 import ml_dtypes
 import numpy as np
 
-from pyrite.shared.checkpoint.formats import Format, Matrix
+from pyrite.shared.checkpoint.formats import DENSE, LOSSLESS, MXFP4, Affine, Format, Fp8, Matrix
+from pyrite.shared.checkpoint.tensors import DTYPES
 from pyrite.worker.backends.cpu import kernels
 from pyrite.worker.backends.cpu.jit.target import TARGET, thread_count
 
 BF16 = ml_dtypes.bfloat16
 POOL_BYTES = 384 << 20  # far more than any cache, so that weights come from RAM
 FORMATS = {
-    "bf16": Format("dense"),
-    "lossless": Format("lossless"),
-    "8-bit": Format("affine", 8, 64),
-    "4-bit": Format("affine", 4, 64),
-    "mxfp4": Format("mxfp4", 4, 32),
-    "fp8": Format("fp8", 8, 128, 128),
+    "bf16": DENSE,
+    "lossless": LOSSLESS,
+    "8-bit": Affine(bits=8, group=64),
+    "4-bit": Affine(bits=4, group=64),
+    "mxfp4": MXFP4,
+    "fp8": Fp8(group=128, tile_rows=128),
 }
 DECODE = [(1, 1024, 1024), (1, 1408, 2048), (4, 1408, 2048)]  # tokens, rows, cols
 BULK = [(48, 1408, 2048), (64, 4096, 1024), (256, 1024, 2048)]
@@ -35,18 +36,15 @@ def normal(*shape: int) -> np.ndarray:
 
 
 def random_matrix(format: Format, rows: int, cols: int) -> Matrix:
-    if format.kind in ("dense", "lossless"):
-        weight = normal(rows, cols).astype(BF16)
-        dense = Matrix(format, rows, cols, {"weight": weight})
-        return dense if format.kind == "dense" else kernels.encode_lossless(weight)
-    codes = rng.integers(0, 127, (rows, cols * format.bits // 8), np.uint8)
-    tiles = (-(-rows // format.tile_rows), cols // format.group)
-    if format.kind != "affine":
-        return Matrix(
-            format, rows, cols, {"weight": codes, "scales": np.full(tiles, 120, np.uint8)}
-        )
-    scales = {role: normal(*tiles).astype(BF16) for role in ("scales", "biases")}
-    return Matrix(format, rows, cols, {"weight": codes.view(np.uint32), **scales})
+    if format == LOSSLESS:
+        return kernels.encode_lossless(normal(rows, cols).astype(BF16))
+    arrays = {}
+    for role, (dtypes, shape) in format.parts(rows, cols).items():
+        assert shape
+        # As E8M0 scales, these integers keep products clear of subnormals, which are slow.
+        values = normal(*shape) if dtypes[0] == "BF16" else rng.integers(100, 127, shape)
+        arrays[role] = values.astype(DTYPES[dtypes[0]])
+    return Matrix(format, rows, cols, arrays)
 
 
 @functools.cache

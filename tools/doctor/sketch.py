@@ -8,9 +8,8 @@ from typing import Any
 
 from mlx.utils import tree_flatten
 
-from pyrite.shared.checkpoint.formats import DENSE, MXFP4, MXFP8, Format
+from pyrite.shared.checkpoint.formats import DENSE, FLOATS, MXFP4, MXFP8, Affine, Format, Fp8
 from pyrite.shared.checkpoint.index import Index
-from pyrite.shared.checkpoint.stored import tiled_fp8
 from pyrite.shared.checkpoint.tensors import DTYPES
 from pyrite.shared.spec import names
 from pyrite.shared.spec.model import ModelSpec, text_config
@@ -71,34 +70,28 @@ def _format(config: dict[str, Any], path: str, is_experts: bool) -> Format:
         if not setting or (path.endswith(".gate") and path not in mlx):
             return DENSE
         kinds = {"mxfp4": MXFP4, "mxfp8": MXFP8}
-        affine = Format("affine", setting.get("bits", 4), setting.get("group_size", 64))
+        affine = Affine(bits=setting.get("bits", 4), group=setting.get("group_size", 64))
         return kinds.get(setting.get("mode"), affine)
     text = text_config(config)
     method = (text.get("quantization_config") or {}).get("quant_method")
     if is_experts and (method == "mxfp4" or config.get("expert_dtype") == "fp4"):
         return MXFP4
     if method == "fp8" and not _NEVER_FP8.search(path):
-        return tiled_fp8(text)
+        return Fp8.tiled(text)
     return DENSE
 
 
 def _matrix(path: str, format: Format, shape: tuple[int, ...], dtype: str) -> Tensors:
-    """The tensors that `shared/checkpoint/formats.py` describes."""
-    *stack, rows, cols = shape
-    if format.kind == "fp8":
-        tiles = format.shapes(math.prod(shape[:-1]), cols)["scales"]  # which run across the stack
-        return {f"{path}.weight": ("F8_E4M3", shape), f"{path}.scales": ("U8", tiles)}
-    if format.kind == "affine" and cols % format.group:
+    """The tensors of a matrix or of a stack of them, in a model whose float type is `dtype`."""
+    rows, cols = math.prod(shape[:-1]), shape[-1]
+    if not format.allows(cols) and cols % format.group:  # quantizers skip such a matrix
         format = DENSE
-    wider_than_bytes = {
-        "dense": {"weight": dtype},
-        "affine": {"weight": "U32", "scales": dtype, "biases": dtype},
-        "lossless": {"starts": "U32"},
-    }.get(format.kind, {})
-    return {
-        f"{path}.{role}": (wider_than_bytes.get(role, "U8"), (*stack, *own))
-        for role, own in format.shapes(rows, cols, int(ESCAPED * rows * cols)).items()
-    }
+    tensors: Tensors = {}
+    for role, (dtypes, own) in format.parts(rows, cols).items():
+        own = own or (int(ESCAPED * rows * cols),)
+        own = (*shape[:-1], own[-1]) if role == "weight" else own
+        tensors[f"{path}.{role}"] = dtype if dtypes == FLOATS else dtypes[0], own
+    return tensors
 
 
 def _write(folder: Path, config: dict[str, Any], tensors: Tensors) -> Index:

@@ -14,7 +14,7 @@ import numba
 import numpy as np
 import platformdirs
 
-from pyrite.shared.checkpoint.formats import Format, Matrix
+from pyrite.shared.checkpoint.formats import Affine, Matrix
 from pyrite.tools.pack.contents import GROUP
 
 F32 = np.float32
@@ -60,7 +60,7 @@ def quantize(weights: np.ndarray, bits: int, dtype: np.dtype) -> Matrix:
     _quantize(groups, bits, precision, np.zeros(1, _TILE)[0], words, scales, biases)
     arrays = {"weight": words, "scales": scales.astype(dtype), "biases": biases.astype(dtype)}
     by_row = {role: array.reshape(rows, -1) for role, array in arrays.items()}
-    return Matrix(Format("affine", bits, GROUP), rows, cols, by_row)
+    return Matrix(Affine(bits=bits, group=GROUP), rows, cols, by_row)
 
 
 @_kernel

@@ -1,20 +1,21 @@
 """Decides what a pack holds: each tensor's shard, name and format."""
 
+import math
 import re
 from typing import Any, Literal, NamedTuple
 
-from pyrite.shared.checkpoint.formats import LOSSLESS, Format
+from pyrite.shared.checkpoint.formats import LOSSLESS, Affine, Format
 from pyrite.shared.checkpoint.index import Expert, Index
 from pyrite.shared.checkpoint.stored import Stored
-from pyrite.shared.checkpoint.tensors import Tensor
+from pyrite.shared.checkpoint.tensors import DTYPES, Tensor
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.spec import families, names
 
 Form = Literal["plain", "lossless", "8-bit", "4-bit"]
 BASE = "model-base.safetensors"
 
-GROUP = 64  # weights that share a scale, or a plane of lossless codes
-_EIGHT, _FOUR = Format("affine", 8, GROUP), Format("affine", 4, GROUP)
+GROUP = 64  # weights that share a scale
+_EIGHT, _FOUR = Affine(bits=8, group=GROUP), Affine(bits=4, group=GROUP)
 # The formats of the experts and of the trunk. docs/internals/formats.md gives the reasons.
 _FORMATS = {
     "plain": (None, None),
@@ -24,6 +25,7 @@ _FORMATS = {
 }
 _ROUTER = re.compile(r"\.(?:gate|router)(?:\.|$)")
 _AFTER_MOE_BLOCK = re.compile(r"(?:\.(?:experts|switch_mlp|switch_glu))*\.\w+$")
+_ESCAPES = 0.075  # bytes for each lossless weight: more than is usual, so that the disk has room
 _FEWEST_ROWS = 64  # smaller trunk matrices are gates, where errors cost much and bytes little
 
 
@@ -43,9 +45,11 @@ class Entry(NamedTuple):
     def expected_bytes(self) -> int:
         if not (self.source and self.target):
             return self.source_bytes
-        # Lossless has 11 bits and its escapes. A group has a 16-bit scale and bias.
-        bits = 11.6 if self.target == LOSSLESS else self.target.bits + 32 / GROUP
-        return int(self.source.rows * self.source.cols * bits / 8)
+        rows, cols = self.source.rows, self.source.cols
+        return sum(
+            math.prod(shape) * DTYPES[dtypes[0]].itemsize if shape else int(_ESCAPES * rows * cols)
+            for dtypes, shape in self.target.parts(rows, cols).values()
+        )
 
 
 Block = list[Entry]  # written together, from the start of a page
@@ -123,8 +127,6 @@ def _expert(number: int, expert: Expert, format: Format | None) -> Block:
 
 def _projection(path: str, stored: Stored, format: Format | None) -> list[Entry]:
     tensors = {f"{path}.{role}": tensor for role, tensor in stored.tensors.items()}
-    if stored.format.kind == "fp8":
-        tensors[f"{path}.weight"] = stored.tensors["weight"]._replace(dtype="F8_E4M3")
     bias = tensors.pop(f"{path}.bias", None)  # which is copied, whatever becomes of the matrix
     matrix = Entry(tensors, path, stored, _target(stored, format))
     return [matrix, Entry({f"{path}.bias": bias})] if bias else [matrix]
@@ -132,7 +134,7 @@ def _projection(path: str, stored: Stored, format: Format | None) -> list[Entry]
 
 def _target(stored: Stored, format: Format | None) -> Format | None:
     kind = stored.format.kind
-    if format is None or stored.cols % GROUP:
+    if format is None or not format.allows(stored.cols):
         return None
     if format == LOSSLESS:
         return format if stored.tensors["weight"].dtype == "BF16" else None

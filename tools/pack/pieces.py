@@ -24,7 +24,7 @@ _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items() if not name.starts
 
 def names(entry: Entry) -> set[str]:
     """Every name that the entry might be written under."""
-    roles = entry.target.shapes(0, 0) if entry.target else ()
+    roles = entry.target.parts(0, 0) if entry.target else ()
     return {*entry.tensors, *(f"{entry.path}.{role}" for role in roles)}
 
 
@@ -74,12 +74,9 @@ def _encode(path: str, source: Stored, target: Format, start: int, stop: int) ->
         # As in MLX, scales have the model's own type, which its activations then keep.
         dtype = arrays["weight"].dtype if part.format.kind == "dense" else DTYPES["BF16"]
         encoded = quantize(weights, target.bits, dtype).arrays
-    # The count of escapes is not known until the last piece.
     return {
-        f"{path}.{role}": Slice(
-            _DTYPE_NAMES[encoded[role].dtype], None if role == "escapes" else shape, encoded[role]
-        )
-        for role, shape in target.shapes(source.rows, source.cols).items()
+        f"{path}.{role}": Slice(_DTYPE_NAMES[encoded[role].dtype], shape, encoded[role])
+        for role, (_, shape) in target.parts(source.rows, source.cols).items()
     }
 
 

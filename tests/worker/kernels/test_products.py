@@ -1,79 +1,34 @@
 import ctypes
 import mmap
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
-import ml_dtypes
-import mlx.core as mx
 import numpy as np
 import pytest
 
-from pyrite.shared.checkpoint.formats import Format, Matrix
+from pyrite.shared.checkpoint.formats import Affine
 from pyrite.shared.errors import PyriteError
 from pyrite.worker.backends.cpu import kernels
+from support import weight_formats
+from support.weight_formats import BF16, COLS, ROWS, affine, dense, fp8, lossless, mxfp4, normal
 
-BF16 = ml_dtypes.bfloat16
-
-
-def normal(*shape, seed=0):
-    return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
-
-
-def dense(rows, cols, dtype=BF16, seed=1):
-    weight = normal(rows, cols, seed=seed).astype(dtype)
-    return Matrix(Format("dense"), rows, cols, {"weight": weight}), weight.astype(np.float64)
-
-
-def lossless(rows, cols):
-    matrix, exact = dense(rows, cols)
-    return kernels.encode_lossless(matrix.arrays["weight"]), exact
-
-
-def affine(rows, cols, bits, group, dtype=BF16):
-    codes, *factors = mx.quantize(mx.array(normal(rows, cols)), group, bits)
-    scales, biases = (np.array(each).astype(dtype) for each in factors)
-    exact = mx.dequantize(
-        codes, *(mx.array(a.astype(np.float32)) for a in (scales, biases)), group, bits
-    )
-    arrays = {"weight": np.array(codes), "scales": scales, "biases": biases}
-    return Matrix(Format("affine", bits, group), rows, cols, arrays), np.array(exact, np.float64)
-
-
-def mxfp4(rows, cols):
-    codes, scales = mx.quantize(mx.array(normal(rows, cols)), mode="mxfp4")
-    exact = mx.dequantize(codes, scales, mode="mxfp4").astype(mx.float32)
-    arrays = {"weight": np.array(codes).view(np.uint8), "scales": np.array(scales)}
-    return Matrix(Format("mxfp4", 4, 32), rows, cols, arrays), np.array(exact, np.float64)
-
-
-def fp8(rows, cols, tile_rows, group, dtype):
-    rng = np.random.default_rng(0)
-    codes = rng.choice(np.setdiff1d(range(256), [0x7F, 0xFF]), (rows, cols)).astype(np.uint8)
-    scales = rng.uniform(0.001, 0.1, (-(-rows // tile_rows), -(-cols // group))).astype(dtype)
-    spread = scales.astype(np.float64).repeat(tile_rows, 0).repeat(group, 1)[:rows, :cols]
-    arrays = {"weight": codes, "scales": scales.view(np.uint8) if scales.itemsize == 1 else scales}
-    exact = codes.view(ml_dtypes.float8_e4m3fn).astype(np.float64) * spread
-    return Matrix(Format("fp8", 8, group, tile_rows), rows, cols, arrays), exact
-
-
-CASES = {
+# Shapes and types at the kernels' edges.
+EDGES = {
     "bf16": lambda: dense(133, 1088),
     "bf16-ragged": lambda: dense(13, 75),
     "bf16-one-row": lambda: dense(1, 24),
     "f16": lambda: dense(37, 96, np.float16),
     "f32-ragged": lambda: dense(37, 50, np.float32),
-    "lossless": lambda: lossless(70, 320),
+    "lossless-odd": lambda: lossless(70, 320),
     "3-bit": lambda: affine(21, 96, 3, 32, np.float32),
     "4-bit": lambda: affine(70, 192, 4, 64),
     "8-bit": lambda: affine(21, 384, 8, 128, np.float16),
     "4-bit-fixed": lambda: affine(70, 384, 4, 64),
-    "mxfp4": lambda: mxfp4(21, 160),
+    "mxfp4-odd": lambda: mxfp4(21, 160),
+    "fp8-rows": lambda: fp8(5, 96, 1, 32, BF16),
     "fp8-ragged": lambda: fp8(140, 200, 128, 128, np.float32),
 }
-MORE_FORMATS = {
-    **{f"{bits}-bit": lambda bits=bits: affine(5, 256, bits, 64) for bits in (2, 5, 6)},
-    "fp8-e8m0": lambda: fp8(40, 96, 32, 32, ml_dtypes.float8_e8m0fnu),
-    "fp8-rows": lambda: fp8(5, 96, 1, 32, BF16),
-}
+CASES = EDGES | {name: partial(make, ROWS, COLS) for name, make in weight_formats.CASES.items()}
 
 
 def before_guard_page(array):
@@ -101,9 +56,9 @@ def assert_close(found, exact, tolerance):
     assert np.abs(found - exact).max() <= tolerance * np.abs(exact).max()
 
 
-@pytest.mark.parametrize("name", CASES | MORE_FORMATS)
+@pytest.mark.parametrize("name", CASES)
 def test_dequantize(name):
-    matrix, exact = (CASES | MORE_FORMATS)[name]()
+    matrix, exact = CASES[name]()
     assert_close(kernels.dequantize(guarded(matrix)), exact, 2e-7)
 
 
@@ -167,7 +122,7 @@ def test_more_tokens_than_one_block():
     assert_close(product(x, matrix, True), x @ exact.T, 6e-3)
 
 
-@pytest.mark.parametrize("name", ["bf16-ragged", "lossless", "4-bit"])
+@pytest.mark.parametrize("name", ["bf16-ragged", "lossless-odd", "4-bit"])
 def test_untransposed(name):
     matrix, exact = CASES[name]()
     x = before_guard_page(normal(4, matrix.rows))
@@ -209,6 +164,10 @@ def test_what_does_not_fit_is_refused():
     with pytest.raises(PyriteError, match="'weight' does not fit"):
         kernels.bind(matrix._replace(rows=5))
     with pytest.raises(PyriteError, match="cannot compute"):
-        kernels.bind(matrix._replace(format=Format("affine", 7, 32)))
+        kernels.bind(matrix._replace(format=Affine(bits=7, group=32)))
+    with pytest.raises(PyriteError, match="cannot compute"):
+        kernels.bind(fp8(16, 32, 16, 16, BF16)[0])
+    with pytest.raises(PyriteError, match="'scales' does not fit"):
+        kernels.bind(matrix._replace(arrays=matrix.arrays | {"scales": np.ones((4, 2), "u1")}))
     with pytest.raises(ValueError, match="is not runs"):
         product(normal(2, 32), matrix, False)

@@ -5,12 +5,14 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from pyrite.shared.checkpoint.formats import Format, Matrix
+from pyrite.shared.checkpoint.formats import Fp8, Matrix
 from pyrite.worker.backends.cpu.kernels import encode_lossless
 from pyrite.worker.backends.mlx.products import dequantize, multiply
+from support import weight_formats
+from support.weight_formats import BF16, COLS, E8M0, ROWS, fp8
 
-BF16 = ml_dtypes.bfloat16
-ROWS, COLS = 192, 320  # a tile and a half, by two and a half
+# The CPU back end refuses tiles as narrow as these.
+CASES = weight_formats.CASES | {"fp8-narrow": lambda *shape: fp8(*shape, 16, 16, E8M0)}
 
 
 def on_mlx(matrix):
@@ -21,66 +23,10 @@ def to_numpy(array):
     return np.array(array.astype(mx.float32))
 
 
-def spread(scales, rows, cols):
-    scales = 2.0 ** (scales - 127.0) if scales.dtype == np.uint8 else scales.astype(float)
-    return scales.repeat(rows, 0).repeat(cols, 1)[:ROWS, :COLS]
-
-
-def pack_bits(values, bits):
-    stream = values[..., None] >> np.arange(bits, dtype=np.uint8) & 1
-    return np.packbits(stream.reshape(ROWS, -1), axis=1, bitorder="little")
-
-
-def dense(random):
-    weight = random.normal(size=(ROWS, COLS)).astype(BF16)
-    return Format("dense"), {"weight": weight}, weight
-
-
-def lossless(random):
-    weight = dense(random)[2]
-    return Format("lossless"), encode_lossless(weight).arrays, weight
-
-
-def affine(random, bits):
-    q = random.integers(2**bits, size=(ROWS, COLS), dtype=np.uint8)
-    scales = (random.uniform(1, 2, (ROWS, COLS // 64)) / 2**bits).astype(BF16)
-    biases = -random.uniform(0.5, 1, scales.shape).astype(BF16)
-    arrays = {"weight": pack_bits(q, bits).view(np.uint32), "scales": scales, "biases": biases}
-    return Format("affine", bits, 64), arrays, q * spread(scales, 1, 64) + spread(biases, 1, 64)
-
-
-def mxfp4(random):
-    q = random.integers(16, size=(ROWS, COLS), dtype=np.uint8)
-    scales = random.integers(124, 128, (ROWS, COLS // 32), np.uint8)
-    weight = q.view(ml_dtypes.float4_e2m1fn).astype(float) * spread(scales, 1, 32)
-    return Format("mxfp4", group=32), {"weight": pack_bits(q, 4), "scales": scales}, weight
-
-
-def fp8(random, tile, dtype):
-    q = random.integers(256, size=(ROWS, COLS), dtype=np.uint8)
-    q[q & 127 == 127] = 0  # NaN
-    scales = random.uniform(118, 122, (-(-ROWS // tile[0]), -(-COLS // tile[1]))).astype(dtype)
-    weight = q.view(ml_dtypes.float8_e4m3fn).astype(float) * spread(scales, *tile)
-    return Format("fp8", group=tile[1], tile_rows=tile[0]), {"weight": q, "scales": scales}, weight
-
-
-CASES = [
-    (dense,),
-    (lossless,),
-    *[(affine, bits) for bits in (2, 3, 4, 5, 6, 8)],
-    (mxfp4,),
-    (fp8, (1, 32), np.uint8),
-    (fp8, (128, 128), np.uint8),
-    (fp8, (16, 16), np.uint8),
-    (fp8, (128, 128), np.float32),
-]
-
-
-@pytest.fixture(params=CASES, ids=lambda case: f"{case[0].__name__}{list(case[1:])}")
+@pytest.fixture(params=CASES)
 def case(request):
-    make, *arguments = request.param
-    format, arrays, weight = make(np.random.default_rng(0), *arguments)
-    return on_mlx(Matrix(format, ROWS, COLS, arrays)), weight.astype(float)
+    matrix, weight = CASES[request.param](ROWS, COLS)
+    return on_mlx(matrix), weight
 
 
 def assert_close(actual, expected, tolerance):
@@ -135,6 +81,6 @@ def test_lossless_gives_back_every_bit(order):
 def test_every_fp8_value():
     q = np.arange(256, dtype=np.uint8).reshape(2, 128)
     arrays = {"weight": q, "scales": np.ones((1, 1), np.float32)}
-    matrix = on_mlx(Matrix(Format("fp8", group=128, tile_rows=128), 2, 128, arrays))
+    matrix = on_mlx(Matrix(Fp8(group=128, tile_rows=128), 2, 128, arrays))
     expected = q.view(ml_dtypes.float8_e4m3fn).astype(np.float32)
     np.testing.assert_array_equal(to_numpy(dequantize(matrix)), expected)

@@ -5,7 +5,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from pyrite.shared.checkpoint.formats import Matrix
+from pyrite.shared.checkpoint.formats import Affine, Dense, Fp8, Lossless, Matrix, Mxfp4
 
 _MX_GROUP = 32  # the weights that share a scale in MLX's mxfp4 and mxfp8
 # For each byte: how many bits are set, and in nibble n, how many of them are below bit n.
@@ -33,14 +33,16 @@ def multiply(x: mx.array, matrix: Matrix, transpose: bool = True) -> mx.array:
 
 def dequantize(matrix: Matrix, dtype: mx.Dtype = mx.bfloat16) -> mx.array:
     """The weights in their own float type, or in `dtype` for mxfp4 and fp8, which have none."""
-    kind = matrix.format.kind
-    if kind == "dense":
-        return matrix.arrays["weight"]
-    if kind == "lossless":
-        return _decode_lossless(matrix)
     if native := _native(matrix):
-        return mx.dequantize(_words(matrix), **native, dtype=None if kind == "affine" else dtype)
-    return _decode_fp8(matrix, dtype)
+        return mx.dequantize(_words(matrix), **native, dtype=None if "biases" in native else dtype)
+    match matrix.format:
+        case Dense():
+            return matrix.arrays["weight"]
+        case Lossless():
+            return _decode_lossless(matrix)
+        case Fp8():
+            return _decode_fp8(matrix, dtype)
+    raise NotImplementedError(matrix.format)
 
 
 def _words(matrix: Matrix) -> mx.array:
@@ -49,22 +51,23 @@ def _words(matrix: Matrix) -> mx.array:
 
 def _native(matrix: Matrix) -> dict[str, Any]:
     """The arguments with which MLX's quantized kernels read the matrix, if they can."""
-    (kind, bits, group, _), _, cols, arrays = matrix
+    format, _, cols, arrays = matrix
     scales = arrays.get("scales")
-    if kind == "affine":
-        return {"scales": scales, "biases": arrays["biases"], "group_size": group, "bits": bits}
-    if kind == "mxfp4":
-        return {"scales": scales, "mode": "mxfp4"}
-    whole_groups = math.gcd(group, cols) % _MX_GROUP == 0
-    if kind == "fp8" and whole_groups and arrays["scales"].dtype == mx.uint8:
-        return {"scales": _spread_scales(matrix, _MX_GROUP), "mode": "mxfp8"}
+    match format:
+        case Affine(bits=bits, group=group):
+            return {"scales": scales, "biases": arrays["biases"], "group_size": group, "bits": bits}
+        case Mxfp4():
+            return {"scales": scales, "mode": "mxfp4"}
+        case Fp8(group=group) if math.gcd(group, cols) % _MX_GROUP == 0:
+            if arrays["scales"].dtype == mx.uint8:
+                return {"scales": _spread_scales(matrix, _MX_GROUP), "mode": "mxfp8"}
     return {}
 
 
 def _spread_scales(matrix: Matrix, step: int) -> mx.array:
     """An fp8 matrix's scales, with one for each `step` weights of each row."""
-    (_, _, group, tile_rows), rows, cols, arrays = matrix
-    scales = arrays["scales"]
+    format, rows, cols, arrays = matrix
+    scales, group, tile_rows = arrays["scales"], format.group, format.tile_rows
     if (tile_rows, group) == (1, step):
         return scales
     by_column = mx.repeat(scales, group // step, axis=1)[:, : cols // step]

@@ -1,18 +1,18 @@
-"""Checks a matrix against its format once, so that the kernels need not."""
+"""Checks a matrix against its format, so that the kernels need not."""
 
 import functools
+import math
 import struct
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from pyrite.shared.checkpoint.formats import Format, Matrix
+from pyrite.shared.checkpoint.formats import Format, Matrix, parts_of
+from pyrite.shared.checkpoint.tensors import DTYPES
 from pyrite.shared.errors import PyriteError
-from pyrite.worker.backends.cpu.kernels.readers import ROLES, Encoding
+from pyrite.worker.backends.cpu.kernels.readers import Encoding, Reader
 from pyrite.worker.backends.cpu.kernels.tiles import STEP
 
 MAX_COLS = 131072  # a strip of rows is decoded on the stack
-_FLOATS = ("bfloat16", "float16", "float32")
-_addresses = struct.Struct(f"{len(ROLES)}P").pack
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,6 +22,7 @@ class Layout:
     encoding: Encoding
     rows: int
     cols: int
+    sizes: dict[str, int | None]  # the elements of each array, or None where any number will do
 
 
 class Weights(NamedTuple):
@@ -35,55 +36,38 @@ class Weights(NamedTuple):
 
 def bind(matrix: Matrix, exact: bool = False) -> Weights:
     """With `exact`, no product with this matrix rounds its activations to 16 bits."""
-    arrays = list(map(matrix.arrays.get, ROLES))
-    described = [
-        (role, array.dtype, 0 if role == "escapes" else array.size, array.flags.c_contiguous)
-        for role, array in matrix.arrays.items()
-    ]
-    layout = _layout(matrix.format, matrix.rows, matrix.cols, frozenset(described), exact)
-    return Weights(matrix, layout, _addresses(*map(id, arrays)), arrays)
+    format, rows, cols, by_role = matrix
+    dtypes = frozenset([(role, array.dtype) for role, array in by_role.items()])
+    layout, arrays = _layout(format, rows, cols, dtypes, exact), []
+    for role, size in layout.sizes.items():
+        arrays.append(array := by_role[role])
+        assert array.flags.c_contiguous, "a Matrix's arrays are contiguous"
+        if size is not None and array.size != size:
+            raise _misfit(role, format, rows, cols)
+    return Weights(matrix, layout, struct.pack(f"{len(arrays)}P", *map(id, arrays)), arrays)
 
 
 @functools.lru_cache(1024)  # a matrix of keys has a new shape at each length
-def _layout(format: Format, rows: int, cols: int, described: frozenset[Any], exact: bool) -> Layout:
-    name = f"a {rows} by {cols} matrix in the format {tuple(format)}"
-    expected = _expected(format, rows, cols)
-    if expected is None or cols > MAX_COLS:
-        raise PyriteError(f"The CPU back end cannot compute with {name}. Use another checkpoint.")
-    assert all(contiguous for *_, contiguous in described), "a Matrix's arrays are contiguous"
-    found = {role: (dtype.name, size) for role, dtype, size, _ in described}
-    if "bias" in found:
-        expected["bias"] = _of(rows, _FLOATS)
-    for role, choices in expected.items():
-        if found.get(role) not in choices:
-            raise PyriteError(f"The array '{role}' does not fit {name}. Download the model again.")
-    kinds = tuple(found[role][0] if role in expected else "" for role in ROLES)
-    return Layout(Encoding(format, kinds, cols % STEP != 0, exact), rows, cols)
+def _layout(format: Format, rows: int, cols: int, dtypes: frozenset[Any], exact: bool) -> Layout:
+    # A reader takes one scale for a whole step of columns.
+    split_step = format.group > 1 and format.group % Reader.step != 0
+    if not format.allows(cols) or split_step or cols > MAX_COLS:
+        raise PyriteError(
+            f"The CPU back end cannot compute with a {rows} by {cols} matrix in the format "
+            f"{format}. Use another checkpoint."
+        )
+    found = dict(dtypes)
+    parts = parts_of(format, rows, cols, "bias" in found)
+    for role, part in parts.items():
+        if role not in found or found[role] not in [DTYPES[name] for name in part.dtypes]:
+            raise _misfit(role, format, rows, cols)
+    kinds = tuple((role, found[role].name) for role in parts)
+    sizes = {role: math.prod(shape) if shape else None for role, (_, shape) in parts.items()}
+    return Layout(Encoding(format, kinds, cols % STEP != 0, exact), rows, cols, sizes)
 
 
-def _of(count: int, kinds: tuple[str, ...]) -> list[tuple[str, int]]:
-    return [(kind, count) for kind in kinds]
-
-
-def _expected(format: Format, rows: int, cols: int) -> dict[str, list[tuple[str, int]]] | None:
-    """By role, each kind and number of elements that would do. None if there is no such format."""
-    size = rows * cols
-
-    def codes(bits: int) -> list[tuple[str, int]]:
-        return [("uint8", size * bits // 8)] + [("uint32", size * bits // 32)] * (cols % 32 == 0)
-
-    match format:
-        case ("dense", *_):
-            return {"weight": _of(size, _FLOATS)}
-        case ("affine", 2 | 3 | 4 | 5 | 6 | 8, 32 | 64 | 128, 1) if cols % format.group == 0:
-            groups = _of(size // format.group, _FLOATS)
-            return {"weight": codes(format.bits), "scales": groups, "biases": groups}
-        case ("mxfp4", *_) if cols % 32 == 0:
-            return {"weight": codes(4), "scales": [("uint8", size // 32)]}
-        case ("fp8", _, group, tile_rows) if group > 0 and group % 32 == 0 and tile_rows > 0:
-            tiles = -(-rows // tile_rows) * -(-cols // group)
-            return {"weight": codes(8), "scales": _of(tiles, ("uint8", *_FLOATS))}
-        case ("lossless", *_) if cols % 64 == 0:
-            by_row = {"bases": [("uint8", rows)], "starts": [("uint32", rows)]}
-            return {"weight": codes(8), "codes": codes(3), "escapes": [("uint8", 0)], **by_row}
-    return None
+def _misfit(role: str, format: Format, rows: int, cols: int) -> PyriteError:
+    return PyriteError(
+        f"The array '{role}' does not fit a {rows} by {cols} matrix in the format {format}. "
+        "Download the model again."
+    )

@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 
-from pyrite.shared.checkpoint.formats import Format, Matrix
+from pyrite.shared.checkpoint.formats import LOSSLESS, Matrix
 from pyrite.worker.backends.cpu.jit.flow import loop, when
 from pyrite.worker.backends.cpu.jit.memory import Array, Pointer, Variable, scratch
 from pyrite.worker.backends.cpu.jit.threads import parallel, threaded
@@ -17,7 +17,7 @@ TALLIES = 4  # neighbours are counted apart, or each count would wait for the on
 def encode_lossless(weights: np.ndarray) -> Matrix:
     """bfloat16 [rows, cols], with for each row the base that leaves the fewest escapes."""
     rows, cols = weights.shape
-    if weights.dtype != ml_dtypes.bfloat16 or cols % 64:
+    if weights.dtype != ml_dtypes.bfloat16 or not LOSSLESS.allows(cols):
         raise ValueError("The lossless format takes bfloat16 rows of a multiple of 64 weights")
     weights = np.ascontiguousarray(weights)
     rests, codes = np.empty((rows, cols), np.uint8), np.empty((rows, cols * 3 // 8), np.uint8)
@@ -28,7 +28,7 @@ def encode_lossless(weights: np.ndarray) -> Matrix:
         raise ValueError("The matrix has too many escapes for the lossless format")
     _collect()(weights, codes, starts, escapes)
     arrays = {"weight": rests, "codes": codes, "bases": bases, "escapes": escapes}
-    return Matrix(Format("lossless"), rows, cols, arrays | {"starts": starts.astype(np.uint32)})
+    return Matrix(LOSSLESS, rows, cols, arrays | {"starts": starts.astype(np.uint32)})
 
 
 @threaded

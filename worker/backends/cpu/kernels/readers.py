@@ -35,7 +35,6 @@ from pyrite.worker.backends.cpu.jit.vectors import (
     widen,
 )
 
-ROLES = ("weight", "scales", "biases", "codes", "bases", "escapes", "starts", "bias")
 E2M1 = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0]
 
 # Gives a step of a row's weights, from a column and the number that are left, as vectors of any
@@ -49,12 +48,12 @@ class Encoding(NamedTuple):
     """All that the compiled code depends on."""
 
     format: Format
-    kinds: tuple[str, ...]  # of each role's elements, or "" where the role is absent
+    kinds: tuple[tuple[str, str], ...]  # each array's role, and the kind of its elements
     ragged: bool  # whether rows end within a step
     exact: bool = False  # whether activations must stay in float32, however coarse the weights
 
-    def kind(self, role: str) -> str:
-        return self.kinds[ROLES.index(role)]
+    def kind(self, role: str) -> str | None:
+        return dict(self.kinds).get(role)
 
     @property
     def paired(self) -> bool:
@@ -65,7 +64,7 @@ class Encoding(NamedTuple):
 
 
 class Reader:
-    """One matrix, from the addresses of its arrays in the order of `ROLES`."""
+    """Reads one matrix, given its arrays' addresses. A subclass has its `Format`'s name."""
 
     by_kind: ClassVar[dict[str, type["Reader"]]] = {}
     step = 32  # columns
@@ -77,8 +76,7 @@ class Reader:
         self.encoding, self.format, self.cols = encoding, encoding.format, cols
         self.data = {
             role: Array(arrays[index]).at(kind=kind if kind in BITS else I32)
-            for index, (role, kind) in enumerate(zip(ROLES, encoding.kinds, strict=True))
-            if kind
+            for index, (role, kind) in enumerate(encoding.kinds)
         }
 
     def row(self, row: Value) -> Row:
@@ -105,7 +103,7 @@ class Reader:
 
 
 def reader(encoding: Encoding, matrices: Pointer, index: Index, cols: Value) -> Reader:
-    arrays = matrices.view(ADDRESS) + index * len(ROLES)
+    arrays = matrices.view(ADDRESS) + index * len(encoding.kinds)
     return Reader.by_kind[encoding.format.kind](encoding, arrays, cols)
 
 
