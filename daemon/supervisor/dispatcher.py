@@ -64,6 +64,7 @@ class Dispatcher:
         self.jobs: dict[int, Job] = {}
         self._ids = count(1)
         self._workers: dict[bytes, Affinity] = {}
+        self._busy: set[bytes] = set()  # the workers that were last told to share the cores
         self._refusal = ""
         self._uploads: list[Job] = []  # that wait for room
 
@@ -112,7 +113,7 @@ class Dispatcher:
             self.outbox.send(job.client, frame)
 
     def settle(self) -> None:
-        """Send what is due, cancel for clients that have gone, and give room that came free."""
+        """Send what is due, cancel for clients that have gone, and hand out free room and cores."""
         self.outbox.flush()
         if lost := self.outbox.lost:
             for job in [job for job in self.jobs.values() if job.client in lost]:
@@ -127,6 +128,7 @@ class Dispatcher:
                 self._uploads.remove(job)
                 job.ticks_left = UPLOAD_TICKS
                 self._send(job.client, upload.Proceed())
+        self._share_cores()
 
     def tick(self) -> None:
         for job in self.jobs.values():
@@ -155,6 +157,14 @@ class Dispatcher:
         """End every request, and take no more."""
         self._refusal = reason
         self.fail(reason, lambda job: True)
+
+    def _share_cores(self) -> None:
+        """Kernel threads spin, so busy workers must divide the cores or they slow each other."""
+        busy = {job.worker for job in self.jobs.values() if job.worker}
+        if busy != self._busy:
+            self._busy = busy
+            for place, worker in enumerate(sorted(busy)):
+                self._tell(worker, jobs.ShareCores(place, len(busy)))
 
     def _open(self, client: bytes, marks: list[int], size: int = 0) -> Job:
         if self._refusal:
@@ -200,6 +210,7 @@ class Dispatcher:
         willing = [worker for worker in loads if loads[worker] <= min(loads.values()) + 4]
         job.worker = max(willing, key=lambda w: (self._workers[w].shared(job.marks), -loads[w]))
         self._workers[job.worker].remember(job.marks)
+        self._share_cores()
         self._tell(job.worker, jobs.Start(job.id), frame)
         job.frame, job.marks = None, []
 

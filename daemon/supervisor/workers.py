@@ -103,7 +103,7 @@ class Workers:
         statuses = []
         for name, worker in self.alive.items():
             report = worker.report or jobs.Report([], 0, 0, {})
-            counters = report.prefill_tokens, report.decode_tokens, report.seconds
+            counters = report.prefill_tokens, report.decode_tokens, report.seconds, report.threads
             load = self._dispatcher.load(name)
             statuses.append(WorkerStatus(worker.child.pid, bool(worker.report), load, *counters))
         return statuses

@@ -33,6 +33,13 @@ class Cancel(Message):
     id: int
 
 
+class ShareCores(Message):
+    """`among` workers have requests, and this one is number `place` of them, counting from 0."""
+
+    place: int
+    among: int
+
+
 class Finish(Message):
     """Save what is worth keeping, and exit."""
 
@@ -44,6 +51,7 @@ class Report(Message):
     prefill_tokens: int
     decode_tokens: int
     seconds: dict[str, float]
+    threads: int = 0
     endings: list[tuple[int, bytes]] = []  # last events that are too large to decode on the way
 
 
@@ -53,5 +61,5 @@ class Unfit(Message):
     message: str
 
 
-ToWorker = Start | Purge | Cancel | Finish
+ToWorker = Start | Purge | Cancel | ShareCores | Finish
 FromWorker = Report | Unfit

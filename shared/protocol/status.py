@@ -45,6 +45,7 @@ class WorkerStatus(Struct):
     prefill_tokens: int
     decode_tokens: int
     seconds: dict[str, float]  # by activity: "wait" for the pool, "experts", "trunk", "sample"
+    threads: int = 0  # its share of the cores for its latest request; 0 before one, and on MLX
 
 
 class RequestStatus(Struct):

@@ -44,6 +44,7 @@ class Engine:
         self._endings: list[tuple[int, bytes]] = []
         self._last_sent: dict[int, tuple[float, events.Progress | None]] = {}
         self._reported = 0.0
+        self._threads = 0
         self._finishing = False
 
     def run(self) -> None:
@@ -106,6 +107,11 @@ class Engine:
             case jobs.Purge(id, chat):
                 self._purge(chat)
                 self._emit(id, events.Forgotten())
+            case jobs.ShareCores(place, among) if self._runtime.plan.backend == "cpu":
+                # Imported here, so that a worker on MLX does not spend memory on LLVM.
+                from pyrite.worker.backends.cpu.jit.threads import share_cores
+
+                self._threads = share_cores(place, among)
             case jobs.Finish():
                 self._finishing = True
 
@@ -164,6 +170,6 @@ class Engine:
     def _report(self) -> None:
         scheduler = self._scheduler
         seconds = self._runtime.seconds | {"sample": scheduler.sample_seconds}
-        counters = scheduler.prefill_tokens, scheduler.decode_tokens, seconds
+        counters = scheduler.prefill_tokens, scheduler.decode_tokens, seconds, self._threads
         self._socket.send(wire.encode(jobs.Report(self._outbox, *counters, self._endings)))
         self._outbox, self._endings, self._reported = [], [], time.monotonic()

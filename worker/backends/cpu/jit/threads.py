@@ -3,6 +3,7 @@
 Each thread starts on a share of consecutive tasks, so that it streams through memory, and then
 takes what is left of the others' shares. The caller is one of them, and so never waits for a
 thread that has not started. Between jobs the helpers spin briefly, and then sleep on a pipe.
+Helpers that `share_cores` has given up get no share, and wait in Python until they are wanted.
 """
 
 import ctypes
@@ -44,7 +45,8 @@ from pyrite.worker.backends.cpu.jit.values import (
 
 # The int64 slots of the shared state. Those that different threads write are 128 bytes apart.
 APART = 16
-THREADS, READ_END, WRITE_END, FUNCTION, CAPTURES, TASKS = range(6)
+# Of all THREADS, WANTED may work now. SHARES is the number that the running job was divided among.
+THREADS, WANTED, READ_END, WRITE_END, FUNCTION, CAPTURES, TASKS, SHARES = range(8)
 BUSY, DONE, SLEEPERS, UNCLAIMED = range(APART, 5 * APART, APART)  # the last, once for each share
 
 TASK_ELEMENTS = 16384  # less is not worth handing to another thread
@@ -58,11 +60,20 @@ def threaded(function: Callable[..., None]) -> Callable[..., Any]:
 
     @functools.cache
     def specialise(*constants: Any) -> Any:
-        with _starting:
+        with _control:
             _start()
         return compiled(*constants)
 
     return specialise
+
+
+def share_cores(place: int, among: int) -> int:
+    """Use only the `place`th of `among` parts of the cores, and return how many threads that is."""
+    count = max(1, len(range(place, thread_count(), among)))
+    with _control:
+        _start()[WANTED] = count
+        _control.notify_all()
+    return count
 
 
 def parallel(count: Value) -> Iterator[Value]:
@@ -90,8 +101,8 @@ def parallel_rows(count: Value, size: Value) -> Iterator[Value]:
 
 
 def _lead(state: Pointer, count: Value) -> None:
-    state[TASKS], state[DONE] = count, 0
-    for share in loop(0, state[THREADS]):
+    state[TASKS], state[SHARES], state[DONE] = count, _read(state + WANTED), 0
+    for share in loop(0, state[SHARES]):
         _publish(_unclaimed(state, share), _start_of(state, share + 1) - _start_of(state, share))
     with when(_read(state + SLEEPERS) > 0):
         sleepers = _update("xchg", state + SLEEPERS, 0)
@@ -104,14 +115,15 @@ def _lead(state: Pointer, count: Value) -> None:
 
 @kernel
 def _help(thread: Int) -> None:
-    state, spins = _state(), Variable(0)
-    for _ in repeat(lambda: constant(1, BOOL)):
+    """Returns when it wakes to find that it is no longer wanted."""
+    state, spins, wanted = _state(), Variable(0), Variable(constant(1, BOOL))
+    for _ in repeat(lambda: wanted.value):
         _spin(spins, SPINS_TO_YIELD)
         with when(spins.value > SPINS_TO_SLEEP):
             _update("add", state + SLEEPERS, 1)
             unused = (state + SLEEPERS + 1).address
             call("read", WORD, state[READ_END].cast(I32), unused, constant(1, I64))
-            spins.value = constant(0, I64)
+            spins.value, wanted.value = constant(0, I64), thread < _read(state + WANTED)
         with when(_read(_unclaimed(state, thread)) > 0):
             _work(state, thread)
             spins.value = constant(0, I64)
@@ -144,7 +156,7 @@ def _spin(spins: Variable, yield_every: int) -> None:
 
 
 def _start_of(state: Pointer, share: Value) -> Value:
-    return state[TASKS] * share // state[THREADS]
+    return state[TASKS] * share // state[SHARES]
 
 
 def _unclaimed(state: Pointer, share: Value) -> Pointer:
@@ -176,17 +188,25 @@ def _state() -> Pointer:
     return Pointer(Value(current().body.inttoptr(address, POINTER), ADDRESS), I64)
 
 
-_starting = threading.Lock()
+_control = threading.Condition()  # held to start the helpers, or to change how many are wanted
 
 
 @functools.cache
-def _start() -> None:
+def _start() -> Any:
     count = thread_count()
     libc = ctypes.CDLL(None)
     libc.calloc.restype = ctypes.c_void_p
     address = libc.calloc(UNCLAIMED + count * APART, 8)  # outlives Python, as the helpers do
     state = ctypes.cast(address, ctypes.POINTER(ctypes.c_int64))
-    state[THREADS], state[READ_END], state[WRITE_END] = count, *os.pipe()
+    state[THREADS], state[WANTED], state[READ_END], state[WRITE_END] = count, count, *os.pipe()
     llvm.add_symbol("pyrite_threads", address)
+
+    def serve(thread: int, work: Callable[[int], None]) -> None:
+        while True:
+            work(thread)
+            with _control:
+                _control.wait_for(lambda: thread < state[WANTED])
+
     for thread in range(1, count):
-        threading.Thread(target=_help(), args=(thread,), name="kernels", daemon=True).start()
+        threading.Thread(target=serve, args=(thread, _help()), name="kernels", daemon=True).start()
+    return state
