@@ -63,6 +63,8 @@ def describe(path: str, tensors: dict[str, Tensor], config: dict[str, Any]) -> S
 def _as(part: Part, tensor: Tensor) -> Tensor:
     """The tensor with the part's type and shape. Kernels trust both, so a lie must stop here."""
     dtype, shape = tensor.dtype, part.shape or (math.prod(tensor.shape),)
+    if dtype in part.dtypes and shape == tensor.shape:
+        return tensor
     if dtype not in part.dtypes:
         dtype = part.dtypes[0]  # publishers pack the same bits into different integers
         if dtype in FLOATS or tensor.dtype in FLOATS:
