@@ -21,11 +21,11 @@ def passages(path: Path | None, count: int, tokens: int) -> list[str]:
     return [text[n * step : n * step + length] for n in range(count)]
 
 
-def first_tokens(tokens: list[int], count: int) -> list[int]:
+def first_tokens(tokens: list[int], count: int, option: str = "--prefill or --decode") -> list[int]:
     if len(tokens) < count:
         raise PyriteError(
             f"The text gives {len(tokens):,} tokens where {count:,} are needed. "
-            "Use a longer --text, or a smaller --prefill or --decode."
+            f"Use a longer --text, or a smaller {option}."
         )
     return tokens[:count]
 

@@ -2,8 +2,8 @@
 
 A token visits the layers in a cycle, so LRU evicts exactly what is needed next and hits nothing
 once one token's experts exceed the pool. Here a block is judged by how soon its layer comes round
-and by its chance of being used then. That chance is its recent frequency, corrected by
-`Precedents` as far as they have lately been right, which on random routing is not at all.
+and by its chance of being used then. That chance is its recent frequency, corrected by the
+`RoutingHistory` as far as that has lately been right, which on random routing is not at all.
 """
 
 from collections.abc import Sequence
@@ -12,9 +12,10 @@ import numpy as np
 
 from pyrite.daemon.pool.routing_history import RoutingHistory
 
-DECAY = 0.985  # of the frequency, for each token
-TRUST_DECAY = 0.995  # for each layer
-TRUST = np.array([[0.85], [0.5]])  # at most, for a layer's next turn and for the one after
+DECAY = 0.985  # each token multiplies a block's frequency of use by this
+TRUST_DECAY = 0.995  # each layer multiplies the history's record of being right by this
+# The most that the history is trusted, for a layer's next turn and for the one after.
+TRUST = np.array([[0.85], [0.5]])
 
 
 class NextUse:
@@ -32,7 +33,7 @@ class NextUse:
             self.usage[peers] = min(1, top_k / len(peers))
             layer_of[peers] = layer
         self._history = RoutingHistory(layer_of, top_k)
-        self._alone = False  # one sequence is decoding, so the precedents apply
+        self._alone = False  # one sequence is decoding, so the routing history applies
         self._surprise: np.ndarray | None = None
         self._distances: np.ndarray | None = None
         self._agreed, self._claimed = 1.0, 1.0  # a least-squares fit of outcomes to surprises
@@ -43,7 +44,7 @@ class NextUse:
         if (peers := self._peers.get(self._cursor)) is None:
             return
         chosen = np.array(routes if len(routes) else [blocks])
-        whole = chosen.shape[1] == self._history.top_k  # not so the union that a batch asks for
+        whole = chosen.shape[1] == self._history.top_k  # false for a batch's union of experts
         self._alone = whole and len(chosen) == 1
         if self._alone and self._surprise is not None:
             self._score(self._surprise[0], chosen[0], peers)

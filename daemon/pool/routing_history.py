@@ -7,8 +7,8 @@ chose as this one's have tell both what its remaining layers will choose and wha
 import numpy as np
 
 # Tuned on Granite's routing of Python, C, English and Japanese. The optimum is broad.
-TOKENS = 512  # that are remembered
-MEMORY = 0.85  # of the resemblance, for each layer
+TOKENS = 512  # how many tokens' routes are remembered
+DECAY = 0.85  # each layer multiplies the resemblance that earlier layers found by this
 NEIGHBOURS = 16
 SHARPNESS = 16  # a neighbour counts e times less when it shares 1/16 less of the experts
 
@@ -34,8 +34,8 @@ class RoutingHistory:
         self._layer = layer
         self._routes[np.arange(1 - len(routes), 1) + self._token, layer] = routes
         chosen = np.zeros(self._blocks + self._layers, np.float32)
-        chosen[routes[-1]] = (1 - MEMORY) / self.top_k
-        self._resemblance *= MEMORY
+        chosen[routes[-1]] = (1 - DECAY) / self.top_k
+        self._resemblance *= DECAY
         self._resemblance += chosen.take(self._routes[:, layer]) @ np.ones(self.top_k, np.float32)
 
     def surprise(self, usage: np.ndarray) -> np.ndarray:

@@ -17,7 +17,7 @@ from pyrite.shared.protocol.status import RequestStatus, Status
 MAX_REQUESTS = 64  # running and waiting
 # For the frames of large requests, here and in the workers, until each is accepted.
 UPLOAD_BYTES = 2 * upload.MAX_REQUEST_BYTES + (1 << 20)
-UPLOAD_TICKS = 10  # after which a client that was given room and sent nothing loses it
+UPLOAD_TICKS = 10  # a client that was given room loses it if it sends nothing for this long
 
 
 @dataclass

@@ -9,9 +9,9 @@ from pyrite.shared import events
 from pyrite.shared.protocol import wire
 from pyrite.shared.sizes import MiB
 
-MAX_UNREAD_BYTES = 4 * MiB  # of all clients together
-QUEUED_FRAMES = 32  # that ZeroMQ holds for each client
-FRAME_BYTES = 48  # that Python needs beside each frame's own
+MAX_UNREAD_BYTES = 4 * MiB  # the most that all clients together may leave unread
+QUEUED_FRAMES = 32  # how many frames ZeroMQ holds for each client
+FRAME_BYTES = 48  # Python's overhead for each frame
 RETRY_SECONDS = 0.01
 
 _DEAF = events.Failure("unavailable", "The answer was not read in time. Send the request again.")

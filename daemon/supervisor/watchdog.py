@@ -6,8 +6,8 @@ Everything is counted in ticks of the daemon's loop, so a laptop's sleep is no r
 import psutil
 
 STOPPED_TICKS = 2
-IDLE_TICKS = 10  # with work to do, and neither a word nor CPU time to show for it
-SILENT_TICKS = 600  # however busy: longer than any layer, or compiling the kernels
+IDLE_TICKS = 10  # a busy worker is hung after this long with no message and no CPU time
+SILENT_TICKS = 600  # the same if it uses the CPU: longer than any layer or compilation
 
 
 class Watchdog:

@@ -13,8 +13,8 @@ from pyrite.shared.requests import Chat, Prompt
 
 SMALL_BYTES = 32 << 10  # a request up to this size is sent without asking
 MAX_REQUEST_BYTES = 4 << 20  # about a million tokens of text
-MARK_BYTES = 1024  # of a prompt, between two marks
-MAX_MARKS = 2048  # which keeps an `Upload` small
+MARK_BYTES = 1024  # the bytes of a prompt between two of its marks
+MAX_MARKS = 2048  # this limit keeps an `Upload` small
 
 # A schema may hold values that JSON lacks. The worker refuses those, and here they do not matter.
 _encode = msgspec.json.Encoder(enc_hook=repr).encode

@@ -3,19 +3,14 @@
 import json
 import signal
 import sys
-from pathlib import Path
 from typing import Any
 
 import click
 
 from pyrite.shared.terminal.command import ModelName, Size, echo
+from pyrite.tools.options import text_option
 
 _TOKENS = 1 << 20
-text_option = click.option(
-    "--text",
-    type=click.Path(path_type=Path),
-    help="A UTF-8 file to feed.  [default: source from Python's standard library]",
-)
 
 
 def clean_up_on_signals() -> None:

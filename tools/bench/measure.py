@@ -11,16 +11,15 @@ import msgspec
 from pyrite.client.connection import get_status
 from pyrite.shared.checkpoint.hub import canonical_name, fetch_model
 from pyrite.shared.errors import PyriteError
-from pyrite.shared.protocol.status import Status
 from pyrite.shared.requests import Generate, Raw
 from pyrite.shared.service import control
 from pyrite.tools import machine
 from pyrite.tools.bench import drive, memory
 from pyrite.tools.bench.children import call
-from pyrite.tools.bench.session import temporary_session
+from pyrite.tools.bench.session import child_pids, temporary_session
 from pyrite.tools.passages import first_tokens, passages
 
-VERSION = 1  # of the JSON
+VERSION = 1  # the version of the JSON that `--json` prints
 ASSURED_CONTEXT = 2048  # every budget has this much; beyond it, the context must be asked for
 SAMPLE_SECONDS = 2  # reading PSS walks the page tables, which takes CPU from the worker
 
@@ -59,7 +58,7 @@ def measure(bench: Benchmark) -> drive.Figures:
         with _peak_memory(before.budget.total) as peak:
             figures = drive.MODES[bench.mode](session, tokens, bench.prefill, bench.overlap)
         after = get_status(session.home)
-    if before.daemon_pid == after.daemon_pid and _children(before) != _children(after):
+    if before.daemon_pid == after.daemon_pid and child_pids(before) != child_pids(after):
         raise PyriteError("A process of the service died, probably for lack of memory.", "internal")
     if "decode_tok_s" in figures:
         figures["disk_busy"] = figures["decode_bytes_per_token"] * figures["decode_tok_s"] / disk
@@ -85,10 +84,6 @@ def _check(bench: Benchmark) -> None:
         raise PyriteError("HTTP cannot switch overlap off. Leave out --no-overlap.")
     if not bench.decode and (bench.clients > 1 or bench.mode != "feed"):
         raise PyriteError("--decode 0 goes with neither --clients nor --mode. Use 1 or more.")
-
-
-def _children(status: Status) -> set[int | None]:
-    return {status.gateway_pid, *(worker.pid for worker in status.workers)}
 
 
 @contextmanager

@@ -66,6 +66,10 @@ class Session:
         return None
 
 
+def child_pids(status: Status) -> set[int | None]:
+    return {status.gateway_pid, *(worker.pid for worker in status.workers)}
+
+
 def is_ready(status: Status) -> bool:
     everyone = status.gateway_pid is not None and all(worker.ready for worker in status.workers)
     return status.state == "ready" and everyone

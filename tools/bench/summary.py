@@ -33,7 +33,7 @@ def describe(figures: dict[str, Any]) -> str:
             "  time ": _shares(f["decode_seconds"]),
             "  hit rate": f"{f['hit_rate']:.1%}",
             "  read": f"{format_size(f['decode_bytes_per_token'])} a token",
-            "  lookahead": f"{format_size(f['guess_bytes_per_token'])} a token, "
+            "  prefetch": f"{format_size(f['guess_bytes_per_token'])} a token, "
             f"{format_size(f['wasted_bytes_per_token'])} of it wasted",
         }
     rows |= {

@@ -7,6 +7,7 @@ import click
 
 from pyrite.shared.sizes import format_size
 from pyrite.shared.terminal.command import ModelName, Size, echo
+from pyrite.tools.options import backend_option
 
 if TYPE_CHECKING:
     from pyrite.tools.doctor.forecast import Forecast
@@ -20,12 +21,7 @@ _CAVEAT = (
 @click.command()
 @click.argument("model", type=ModelName(), required=False)
 @click.option("--memory", type=Size(), help="Estimate for this budget.  [default: a third of RAM]")
-@click.option(
-    "--backend",
-    type=click.Choice(["auto", "cpu", "mlx"]),
-    default="auto",
-    help="The back end to check.  [default: MLX on Apple silicon, or else the CPU]",
-)
+@backend_option
 def doctor(model: str | None, memory: int | None, backend: str) -> None:
     """Check this machine, and say what a model would need.
 

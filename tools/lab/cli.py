@@ -10,7 +10,8 @@ import click
 
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.terminal.command import ModelName, Size, echo
-from pyrite.tools.bench.cli import clean_up_on_signals, text_option
+from pyrite.tools.bench.cli import clean_up_on_signals
+from pyrite.tools.options import text_option
 
 lab = click.Group()
 _command = partial(lab.command, context_settings={"show_default": True})
@@ -156,12 +157,13 @@ def soak(model: str, memory: int, minutes: float, clients: int, kill_every: floa
     The clients are of mixed kinds, and the service is under a memory cap, which needs root on
     Linux.
     """
-    from pyrite.tools.lab.soak import soak
+    from pyrite.tools.lab.soak import Soak, capped_service
 
     if minutes * 60 < 2 * kill_every:
         raise PyriteError("No worker would be killed. Use more --minutes or a lower --kill-every.")
     clean_up_on_signals()
-    figures = soak(model, memory, minutes, clients, kill_every)
+    with capped_service(model, memory) as session:
+        figures = Soak(session, minutes * 60).run(clients, kill_every)
     echo(json.dumps(figures, indent=2))
     if broken := [key for key in ("wrong", "hung", "failed", "leaked_pins") if figures[key]]:
         raise PyriteError(f"The soak failed: {', '.join(broken)}.")

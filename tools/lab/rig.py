@@ -107,7 +107,7 @@ class Rig:
         return Reading(float(seconds), int(peak))
 
     def command_with_pool(self, template: str) -> Reading:
-        """A command that lends a pool to itself maps it twice, and RSS would count both."""
+        """A command that is both pool server and client maps the pool twice, which doubles RSS."""
 
         def held() -> int:
             return sum(memory.process_memory(child.pid) for child in psutil.Process().children())

@@ -29,15 +29,15 @@ from pyrite.shared.protocol.status import Status
 from pyrite.shared.requests import Chat, Generate, Sampling, Turn
 from pyrite.shared.service import processes
 from pyrite.shared.service.home import Home
-from pyrite.tools.bench.session import Session, is_ready, temporary_session
+from pyrite.tools.bench.session import Session, child_pids, is_ready, temporary_session
 from pyrite.tools.bench.web import Gateway
 from pyrite.tools.lab import cap, loads
 from pyrite.tools.passages import passages
 
 TOKENS = 12
 QUESTIONS = 8
-HANG_SECONDS = 120  # with no event at all
-DISCONNECTS = 0.2  # of requests
+HANG_SECONDS = 120  # a request is hung after this long with no event
+DISCONNECTS = 0.2  # the share of requests whose client disconnects
 LOAD_GAP_SECONDS = 5
 
 Pieces = Generator[str, None, None]  # of an answer; closing it disconnects
@@ -79,7 +79,7 @@ class Soak:
         }
         self._end = time.monotonic() + seconds
         self._heard: dict[int, float] = {}  # when each client last had an event
-        self._pids = _pids(get_status(self._home))
+        self._pids = child_pids(get_status(self._home))
         self._lock = threading.Lock()
         self.outcomes: Counter[str] = Counter()
 
@@ -94,7 +94,7 @@ class Soak:
                 samples.append(_resources(status := get_status(self._home)))
                 self._check_processes(status)
                 restarts.append(self._session.kill_worker())
-                self._pids = _pids(get_status(self._home))
+                self._pids = child_pids(get_status(self._home))
                 if time.monotonic() - min(self._heard.values()) > HANG_SECONDS:
                     self._count("hung")
                     os.kill(status.daemon_pid, signal.SIGTERM)  # frees the clients
@@ -152,20 +152,13 @@ class Soak:
                     self._count("failed")
 
     def _check_processes(self, status: Status) -> None:
-        if _pids(status) != self._pids:
+        if child_pids(status) != self._pids:
             print("A process died that the soak did not kill", file=sys.stderr)
             self._count("failed")
 
     def _count(self, outcome: str) -> None:
         with self._lock:
             self.outcomes[outcome] += 1
-
-
-def soak(
-    model: str, memory: int, minutes: float, clients: int, kill_every: float
-) -> dict[str, Any]:
-    with capped_service(model, memory) as session:
-        return Soak(session, minutes * 60).run(clients, kill_every)
 
 
 @contextmanager
@@ -181,10 +174,6 @@ def capped_service(model: str, memory: int) -> Iterator[Session]:
         finally:
             processes.end(processes.family(daemon.pid))
             daemon.wait()
-
-
-def _pids(status: Status) -> list[int | None]:
-    return [status.gateway_pid, *(worker.pid for worker in status.workers)]
 
 
 def _resources(status: Status) -> dict[str, int]:

@@ -9,6 +9,7 @@ import click
 
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.terminal.command import ModelName, Size
+from pyrite.tools.options import text_option
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 _TOKENS = click.IntRange(1, 1 << 20)
@@ -25,9 +26,7 @@ _TOKENS = click.IntRange(1, 1 << 20)
 )
 @click.option("--trace", type=_FILE, help="Replay this trace instead of recording one.")
 @click.option("--save", type=_FILE, help="Keep the trace in this file.")
-@click.option(
-    "--text", type=_FILE, help="A UTF-8 file to feed.  [default: source from Python's library]"
-)
+@text_option
 @click.option("--prefill", type=_TOKENS, default=512, metavar="N", help="Tokens of prompt.")
 @click.option("--decode", type=_TOKENS, default=128, metavar="N", help="Tokens after it.")
 @click.option("--disk", type=Size(), help="Bytes a second, such as 4.5GB.  [default: measured]")

@@ -7,6 +7,7 @@ import click
 
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.terminal.command import ModelName, Size, echo
+from pyrite.tools.options import backend_option, text_option
 
 
 @click.command()
@@ -18,17 +19,8 @@ from pyrite.shared.terminal.command import ModelName, Size, echo
     show_default=True,
     help="How many tokens to compare.",
 )
-@click.option(
-    "--text",
-    type=click.Path(path_type=Path),
-    help="A UTF-8 file to take them from.  [default: source from Python's library]",
-)
-@click.option(
-    "--backend",
-    type=click.Choice(["auto", "cpu", "mlx"]),
-    default="auto",
-    help="The back end to check.  [default: MLX on Apple silicon, or else the CPU]",
-)
+@text_option
+@backend_option
 @click.option(
     "--memory",
     type=Size(),

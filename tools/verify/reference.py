@@ -14,7 +14,7 @@ from transformers.core_model_loading import WeightRenaming, rename_source_key
 from pyrite.shared.errors import PyriteError
 from pyrite.tools.verify.weights import Weights
 
-HEAD_ROWS = 8192  # decoded at once
+HEAD_ROWS = 8192  # how many rows of the head are decoded at once
 EXPERT = re.compile(
     r"(?<!mtp\.)layers\.(?P<layer>\d+)\.\w+\."
     r"(?:experts\.(?P<expert>\d+)\.|experts\.|switch_mlp\.|(?=\w+put_linear))"

@@ -13,7 +13,7 @@ from pyrite.shared.errors import PyriteError
 from pyrite.shared.plan import Plan
 from pyrite.shared.requests import Raw
 from pyrite.shared.terminal.spinner import Spinner
-from pyrite.tools.passages import passages
+from pyrite.tools.passages import first_tokens, passages
 from pyrite.tools.verify import report
 from pyrite.tools.verify.compare import compare
 from pyrite.tools.verify.reference import Reference
@@ -50,13 +50,7 @@ def run(
 def _tokens(index: Index, text: Path | None, length: int) -> list[int]:
     (passage,) = passages(text, 1, length)
     encoder = Text(index.checkpoint.folder, index.checkpoint.config)
-    tokens = encoder.encode(Raw(passage)).tokens[:length] if passage else []
-    if len(tokens) < length:
-        raise PyriteError(
-            f"The text gives {len(tokens)} tokens where {length} are needed. "
-            "Use a longer --text, or fewer --tokens."
-        )
-    return tokens
+    return first_tokens(encoder.encode(Raw(passage)).tokens if passage else [], length, "--tokens")
 
 
 def _plan(index: Index, backend: str, memory: int | None, context: int) -> Plan:

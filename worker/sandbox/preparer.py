@@ -22,8 +22,8 @@ from pyrite.worker.text.text import is_constrained
 if TYPE_CHECKING:
     from pyrite.worker.text.structured.constraint import Constraint
 
-MAX_DEPTH = 200  # of a JSON schema
-MAX_OPTIONS_BYTES = 16 * MiB  # that a request's tools and options take in the worker
+MAX_DEPTH = 200  # how deeply a JSON schema may nest
+MAX_OPTIONS_BYTES = 16 * MiB  # the most that a request's tools and options may take in the worker
 
 
 class Options(wire.Message):

@@ -13,7 +13,7 @@ from pyrite.worker.sandbox.process import ForkServer, Overrun, Sandbox, suspend
 
 FIRST_BYTES = 16 * MiB
 MOST_BYTES = 256 * MiB
-SECONDS = 10  # for one call
+SECONDS = 10  # the time that one call may take
 
 
 class GrammarServer:

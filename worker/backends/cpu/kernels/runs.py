@@ -21,9 +21,9 @@ from pyrite.worker.backends.cpu.jit.values import (
 
 class Piece(NamedTuple):
     matrix: Value
-    first: Value  # token, which is a row of the activations
+    first: Value  # its first token, which is a row of the activations
     tokens: Value
-    panel: Value  # the first, where each piece starts a new panel of `LANES` tokens
+    panel: Value  # its first panel, where each piece starts a new panel of `LANES` tokens
 
 
 class Pieces(NamedTuple):

@@ -20,7 +20,7 @@ from pyrite.worker.backends.cpu.kernels.runs import Piece, cut
 
 TASK_WEIGHTS = 32768
 AHEAD = 2048  # bytes between what is prefetched and what is read
-ROWS = 4  # that are read side by side, at most
+ROWS = 4  # the most rows that are read side by side
 
 
 @threaded
