@@ -88,6 +88,8 @@ def test_a_forced_call_is_the_one_that_the_model_would_make(tmp_path, name):
 
 QWEN = "<function=weather>\n<parameter=days>\n2\n</parameter>\n<parameter=city>\nOslo\n</parameter>\n</function>"  # noqa: E501
 HERMES = call_formats.HERMES.write([("weather", OSLO)])
+OPEN_CITY = QWEN.replace("Oslo\n</parameter>", "Oslo")
+GLM = call_formats.GLM_4_7.write([("weather", OSLO)])
 BODY = "<|message|>" + json.dumps(OSLO)
 
 
@@ -95,6 +97,7 @@ BODY = "<|message|>" + json.dumps(OSLO)
     ("name", "text"),
     [
         ("GRANITE", '<tool_call> [\n  {"arguments": {"days": 2, "city": "Oslo"}, "name": "weather"}\n]'),  # noqa: E501
+        ("GRANITE", '<|tool_call|>[{"arguments": {"days": 1, "city": "Oslo"}, "name": "weather", "arguments": {"days": 2, "city": "Oslo"}}]'),  # noqa: E501
         ("HERMES", '\n<tool_call>{"name":"weather","arguments":{"city":"O\nslo","days":2}}</tool_call>\n'),  # noqa: E501
         ("HERMES", f"<think>I will use <tool_call> tags.</think>\n\n{HERMES}\n\n{HERMES}"),
         ("HERMES", f"<think>It needs a call.\n{HERMES}"),
@@ -105,6 +108,15 @@ BODY = "<|message|>" + json.dumps(OSLO)
         ("QWEN_XML", f"<tool_call>\n{QWEN}\n{QWEN}\n</tool_call>"),
         ("QWEN_XML", QWEN.replace("\n2\n", "2").replace("\nOslo\n", "Oslo")),
         ("QWEN_XML", QWEN.replace("Oslo", "a </parameter> tag")),
+        ("QWEN_XML", QWEN.replace("Oslo", "a\n<parameter=x>\n</function>\ntag")),
+        ("QWEN_XML", QWEN.replace("2\n</parameter>", "2")),
+        ("QWEN_XML", QWEN.replace("\n</parameter>", "")),
+        ("QWEN_XML", f"<tool_call>\n{OPEN_CITY}\n</tool_call>\n<tool_call>\n{QWEN}\n</tool_call>"),
+        ("QWEN_XML", "<function=weather>\n<parameter=city>\nOslo\n<parameter=days>\n2\n</parameter>\n</function>"),  # noqa: E501
+        ("QWEN_XML", QWEN.replace("</function>", "<parameter=why>\nrain\n</parameter>\n</function>")),  # noqa: E501
+        ("HERMES", HERMES.replace('"days"', '"why": "rain", "days"')),
+        ("GLM_4_7", GLM.replace("</arg_value>", "")),
+        ("GLM_4_7", f"<think>It needs a call.\n{GLM}"),
         ("HARMONY", f"<|channel|>commentary to=functions.weather json{BODY}"),
         ("HARMONY", f"<|channel|>analysis to=functions.weather<|constrain|>json{BODY}"),
         ("HARMONY", f" to=functions.weather<|channel|>commentary{BODY}"),
@@ -125,6 +137,17 @@ def test_a_call_in_the_reasoning_that_breaks_the_schema_cannot_end_the_answer(mo
     wrong = HERMES.replace("2", "20")
     for text in (wrong, wrong + HERMES):
         assert recite(model, text, shape=shape)[0] == "length"
+
+
+def test_a_string_that_is_left_open_cannot_end_a_call_that_lacks_an_argument(tmp_path):
+    shape = Shape(call_formats.QWEN_XML, {"weather": WEATHER.parameters}, must_call=True)
+    text = "<function=weather>\n<parameter=city>\nOslo\n</function>"
+    assert recite(model_for(tmp_path, shape.form), text, shape=shape)[0] == "length"
+
+
+def test_a_string_may_mention_tags_that_are_not_in_use(model):
+    text = '{"tags": "<think> and <tool_call>"}'
+    assert recite(model, text, {"type": "object"})[1].text == text
 
 
 def test_a_wide_object_may_come_in_any_order(model):

@@ -17,7 +17,7 @@ from pydantic import BaseModel, Field
 from pyrite.shared.errors import PyriteError
 from pyrite.worker.text.parsing import call_formats
 from pyrite.worker.text.parsing.parser import Shape
-from pyrite.worker.text.structured.flatten import KEYWORDS
+from pyrite.worker.text.schemas import KEYWORDS
 from support.constrained import TEXT, babble, model_for, recite
 
 
@@ -120,6 +120,9 @@ PATTERNS = [{"pattern": "^x.*"}, {"pattern": r".*y\/$"}]
         (DRAFT_7 | {"items": PAIR, "additionalItems": False}, ["a", "b"], ["a", 1]),
         (DRAFT_7 | NUMBER | {"minimum": 0, "exclusiveMinimum": True}, 0.1, 0),
         ({"type": "string", "nullable": True}, None, 1),
+        ({"type": "string", "enum": ["a"], "nullable": True}, None, "b"),
+        ({"anyOf": [NUMBER, {"type": "string"}], "nullable": True}, None, True),
+        ({"allOf": [{"$ref": "#/$defs/a"}], "nullable": True, "$defs": {"a": NUMBER}}, None, "1"),
         ({"anyOf": [{"not": {}}, NUMBER]}, 1, "1"),
         ({"properties": {"never": {"not": {}}}}, {"other": 1}, {"never": 1}),
         ({"minimum": -1.7976931348623157e308, "maximum": 3.4e38}, -1.5e300, 3.5e38),

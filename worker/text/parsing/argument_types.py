@@ -4,13 +4,13 @@ import ast
 import json
 import warnings
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import islice
 from typing import Any
-from urllib.parse import unquote
 
 from pyrite.worker.text.parsing.call_formats import to_json
+from pyrite.worker.text.schemas import Conjunction, Flattener, Schema, Unenforceable, follow
 
-Schema = dict[str, Any]
 TYPE_NAMES = {
     str: "string",
     bool: "boolean",
@@ -24,89 +24,46 @@ TYPE_NAMES = {
 ALIASES = {kind.__name__: name for kind, name in TYPE_NAMES.items()}
 # Qwen's templates print values as Python does, and so its models do too.
 PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
-MAX_BRANCHES = 1024
+# The worker reads a schema for each argument, so it reads only the start of a huge one.
+MAX_STEPS = 4096
 MAX_REFERENCE_CHARACTERS = 1024
 MAX_PYTHON_CHARACTERS = 16_384  # Python's parser takes up to 500 bytes for each
 
 
-def properties(schema: Schema) -> Schema:
-    found = schema.get("properties")
-    return found if isinstance(found, dict) else {}
+def _alternatives(schemas: list[Any], root: Schema) -> Iterator[Conjunction]:
+    """The ways to satisfy any one of `schemas`."""
+
+    def target(schema: Schema) -> Any:
+        reference = schema.get("$ref")
+        usable = isinstance(reference, str) and len(reference) <= MAX_REFERENCE_CHARACTERS
+        return follow(root, schema["$ref"]) if usable else None
+
+    with suppress(Unenforceable):
+        yield from Flattener(target, MAX_STEPS).alternatives([tuple(schemas)])
 
 
-def branches(schema: Any, root: Schema) -> list[Schema]:
-    """The alternatives that a schema allows, each with one `type` at most."""
-    return list(_branches(schema, root))
-
-
-def _branches(schema: Any, root: Schema) -> Iterator[Schema]:
-    waiting = [schema]
-    followed: set[int] = set()  # references can form a cycle, or repeat one large schema
-    for step in range(MAX_BRANCHES):
-        if step == len(waiting):
-            return
-        schema = waiting[step] if isinstance(waiting[step], dict) else {}
-        kind = schema.get("type")
-        options = schema.get("anyOf") or schema.get("oneOf")
-        values = [schema["const"]] if "const" in schema else schema.get("enum")
-        if "$ref" in schema:
-            target = _follow(schema["$ref"], root)
-            waiting += [] if id(target) in followed else [target]
-            followed.add(id(target))
-        elif isinstance(options, list):
-            inherited = {} if kind is None else {"type": kind}
-            waiting += [
-                inherited | option if isinstance(option, dict) else inherited
-                for option in options[: max(0, MAX_BRANCHES - len(waiting))]
-            ]
-        elif isinstance(values, list):
-            yield from ({"type": TYPE_NAMES.get(type(value)), "const": value} for value in values)
-        elif isinstance(kind, list):
-            waiting += [schema | {"type": name} for name in kind[: len(TYPE_NAMES)]]
-        elif kind is None and isinstance(schema.get("allOf"), list) and schema["allOf"]:
-            waiting.append(schema["allOf"][0])  # Pydantic 1 wraps a reference in this
-        else:
-            yield schema
-
-
-def _follow(reference: Any, root: Schema) -> Any:
-    if not isinstance(reference, str) or len(reference) > MAX_REFERENCE_CHARACTERS:
-        return None
-    target: Any = root
-    for step in unquote(reference).split("/")[1:]:
-        if isinstance(target, dict):
-            target = target.get(step.replace("~1", "/").replace("~0", "~"))
-        elif isinstance(target, list) and step.isdecimal() and int(step) < len(target):
-            target = target[int(step)]
-        else:
-            return None
-    return target
-
-
-def _objects(root: Schema) -> list[Schema]:
-    """The schemas that name a tool's parameters. A union or a recursive model has them inside."""
-    inner = {"anyOf": root["allOf"]} if "allOf" in root else root
-    inside = (each for each in islice(_branches(inner, root), MAX_BRANCHES) if each is not root)
-    return [each for each in (root, *inside) if properties(each)]
+def _parameters(root: Schema) -> list[Schema]:
+    """Each `properties` that names a tool's parameters. A union has several."""
+    ways = _alternatives([root], root)
+    return [listed for way in ways for listed in way.each("properties", dict) if listed]
 
 
 def takes(root: Schema, key: str) -> bool:
     """Whether a tool has this parameter. One that names none may have any."""
-    objects = _objects(root)
-    return not objects or any(key in properties(each) for each in objects)
+    parameters = _parameters(root)
+    return not parameters or any(key in listed for listed in parameters)
 
 
-def _types(key: str, root: Schema) -> set[str]:
-    """The types that a parameter may have, or none if its schema does not say."""
-    schemas = [properties(each)[key] for each in _objects(root) if key in properties(each)]
-    union = {"anyOf": schemas or [root.get("additionalProperties")]}
-    types = set()
-    for branch in islice(_branches(union, root), MAX_BRANCHES):
-        if isinstance(name := branch.get("type"), str):
-            types.add(ALIASES.get(name, name[:16].lower()))
-        if branch.get("nullable") is True:
-            types.add("null")
-    return types | {"integer"} if "number" in types else types
+def _type_names(key: str, root: Schema) -> Iterator[Any]:
+    """The types that a parameter may have, as its schema spells them."""
+    schemas = [listed[key] for listed in _parameters(root) if key in listed]
+    for way in _alternatives(schemas or [root.get("additionalProperties")], root):
+        if enums := way.enums():
+            yield from (TYPE_NAMES.get(type(value)) for value in enums[0])
+        else:
+            yield from (name for names in way.types() for name in names)
+        if any(way.each("nullable", bool)):
+            yield "null"
 
 
 def read_value(text: str, key: str, root: Schema, is_string: bool | None = None) -> Any:
@@ -114,7 +71,9 @@ def read_value(text: str, key: str, root: Schema, is_string: bool | None = None)
 
     Some formats say whether it is a string. That decides where the schema allows both.
     """
-    types = _types(key, root)
+    names = islice(_type_names(key, root), MAX_STEPS)
+    types = {ALIASES.get(name, name[:16].lower()) for name in names if isinstance(name, str)}
+    types |= {"integer"} if "number" in types else set()
     if is_string and (not types or "string" in types):
         return text
     value = json_or_text(PYTHON_WORDS.get(text.strip(), text))

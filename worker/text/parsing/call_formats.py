@@ -1,7 +1,7 @@
 """How each family of models writes a tool call.
 
 One description serves to write calls into a prompt, to read them from an answer (`calls.py`)
-and to force them (`grammar.py`).
+and to force them (`structured/grammar.py`).
 """
 
 import json
@@ -37,6 +37,10 @@ class CallFormat:
     )
     # For templates that explain calls only in their default system prompt.
     reminder: str = ""
+
+    @property
+    def call_end(self) -> str:
+        return self.call.partition("$arguments")[2]
 
     def write(self, calls: list[tuple[str, dict[str, Any]]]) -> str:
         written = [

@@ -5,10 +5,11 @@ import secrets
 from typing import Any
 
 from pyrite.shared.requests import ToolCall
-from pyrite.worker.text.parsing.argument_types import Schema, json_or_text, takes
+from pyrite.worker.text.parsing.argument_types import json_or_text, takes
 from pyrite.worker.text.parsing.call_formats import OBJECT, CallFormat, to_json
 from pyrite.worker.text.parsing.incoming import Incoming, Reading
 from pyrite.worker.text.parsing.parameters import NAME, NotACall, ParameterReader, Unfinished
+from pyrite.worker.text.schemas import Schema
 
 FIELD = re.compile(r"(\$[a-z_]+)")
 IN_STRING = re.compile(r'[^"\\]*')
@@ -103,13 +104,12 @@ class BlockReader:
 
     def _call(self) -> Reading[Part]:
         incoming, start = self._incoming, self._incoming.at
-        call_end = self._form.call.partition("$arguments")[2]
         # A model of any family may fall back on the JSON object that it has seen most often.
         if self._form.call == OBJECT or (yield from incoming.comes("{")):
             call = yield from self._object()
             name, arguments = call.get("name"), call.get("arguments", call.get("parameters"))
             if self._form.parameter:
-                yield from incoming.accept(call_end)
+                yield from incoming.accept(self._form.call_end)
         else:
             name = yield from self._name()
             if (yield from incoming.accept(EMPTY_ELEMENT)):
@@ -120,7 +120,7 @@ class BlockReader:
             else:
                 arguments = yield from self._object()
                 self._text_until = incoming.at  # a call in its strings is only quoted
-                yield from self._expect(call_end)
+                yield from self._expect(self._form.call_end)
         return make_call(name, arguments, self._tools) or incoming.between(start, incoming.at)
 
     def _name(self) -> Reading[str]:

@@ -7,9 +7,10 @@ of a value, and only what follows it can tell.
 import re
 from typing import Any
 
-from pyrite.worker.text.parsing.argument_types import Schema, read_value, takes
+from pyrite.worker.text.parsing.argument_types import read_value, takes
 from pyrite.worker.text.parsing.call_formats import CallFormat
 from pyrite.worker.text.parsing.incoming import Incoming, Reading
+from pyrite.worker.text.schemas import Schema
 
 NAME = re.compile(r'[^\s<>\[\]{"\\]*')
 KEY = re.compile(r'[^\n<>"]*')

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 
 from pyrite.shared.events import Delta
 from pyrite.shared.requests import ToolCall
-from pyrite.worker.text.parsing.argument_types import Schema
 from pyrite.worker.text.parsing.call_formats import PROMPTED, CallFormat
 from pyrite.worker.text.parsing.calls import BlockReader, triggers
 from pyrite.worker.text.parsing.incoming import Incoming, Reading
+from pyrite.worker.text.schemas import Schema
 
 RESULT_TAG = "<tool_response>"  # after a call, the model is making up its result
 LINE_BREAKS = re.compile(r"\n*")

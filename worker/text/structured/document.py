@@ -6,15 +6,13 @@ from collections.abc import Iterator
 from decimal import Decimal
 from functools import partial
 from typing import Any
-from urllib.parse import unquote
 
 import jsonschema_rs
 import msgspec
 
 from pyrite.shared.errors import PyriteError
-from pyrite.worker.text.parsing.argument_types import Schema
+from pyrite.worker.text.schemas import Schema, Unenforceable, follow
 from pyrite.worker.text.structured.patterns import standard
-from pyrite.worker.text.structured.rules import Unenforceable
 from pyrite.worker.text.structured.string_formats import FORMATS
 
 MAX_BYTES = 2 << 20
@@ -54,13 +52,8 @@ class Document:
         address, _, fragment = reference.partition("#")
         if fragment and not fragment.startswith("/"):
             return self._anchors.get(f"#{fragment}")
-        found: Any = self._anchors.get(address) if address else self._resources.get(id(schema))
-        for step in unquote(fragment).split("/")[1:]:
-            if isinstance(found, list):
-                found = {str(index): item for index, item in enumerate(found)}
-            key = step.replace("~1", "/").replace("~0", "~")
-            found = found.get(key) if isinstance(found, dict) else None
-        return found
+        resource = self._anchors.get(address) if address else self._resources.get(id(schema))
+        return follow(resource, fragment)
 
     def _prepare(self, schema: Schema, resource: Schema, depth: int) -> None:
         if id(schema) in self._resources:
@@ -170,8 +163,8 @@ def _upgrade(schema: Schema) -> None:
     for bound, exclusive in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):
         if isinstance(schema.get(exclusive), bool) and schema.pop(exclusive) and bound in schema:
             schema[exclusive] = schema.pop(bound)
-    if schema.get("nullable") is True and isinstance(schema.get("type"), str):
-        schema["type"] = sorted({schema["type"], "null"})
+    if schema.get("nullable") is True:
+        _allow_null(schema)
     if isinstance(patterned := schema.get("patternProperties"), dict):
         schema["patternProperties"] = {_pattern(key): value for key, value in patterned.items()}
     if isinstance(schema.get("pattern"), str):
@@ -179,6 +172,18 @@ def _upgrade(schema: Schema) -> None:
         # Zod gives the exact pattern with the nearest format's name, and the two can disagree.
         if schema["pattern"].startswith("^") and schema["pattern"].endswith("$"):
             schema.pop("format", None)
+
+
+def _allow_null(schema: Schema) -> None:
+    """OpenAPI's `nullable`, which Zod also puts beside an enum, a union or a wrapped `$ref`."""
+    if isinstance(schema.get("type"), str):
+        schema["type"] = sorted({schema["type"], "null"})
+    match schema.get("allOf"):
+        case [{"$ref": _}] if "anyOf" not in schema:
+            schema["anyOf"] = schema.pop("allOf")
+    for keyword, null in (("enum", None), ("anyOf", {"type": "null"})):
+        if isinstance(schema.get(keyword), list):
+            schema[keyword].append(null)
 
 
 def _pattern(pattern: str) -> str:

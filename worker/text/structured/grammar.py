@@ -7,16 +7,10 @@ from dataclasses import replace
 from pyrite.worker.text.parsing.call_formats import HARMONY, OBJECT
 from pyrite.worker.text.parsing.calls import FIELD
 from pyrite.worker.text.parsing.parser import Shape
+from pyrite.worker.text.schemas import Unenforceable
 from pyrite.worker.text.structured.document import Document
 from pyrite.worker.text.structured.kinds import Array, Constants, Graph, Kind, Node, Object
-from pyrite.worker.text.structured.rules import (
-    Leeway,
-    Members,
-    Rules,
-    Unenforceable,
-    either,
-    quoted,
-)
+from pyrite.worker.text.structured.rules import Leeway, Members, Rules, either, quoted
 from pyrite.worker.text.structured.strings import Quoting, String
 from pyrite.worker.text.structured.values import Values
 
@@ -31,7 +25,7 @@ class Grammar:
     ) -> None:
         self._shape = shape
         self._controls = controls
-        self._lax = leeway.lax
+        self._leeway = leeway
         self._any_control = re.compile(f"({'|'.join(map(re.escape, controls)) or '(?!)'})")
         self._rules = rules = Rules(leeway)
         self._space = rules.space
@@ -57,7 +51,7 @@ class Grammar:
         return f"{self._gap} ({self._literal(shape.think[0])} {rest})?"
 
     def _answer(self, document: Document) -> str:
-        root = Graph(document, self._lax).root
+        root = Graph(document, self._leeway.lax).root
         if not root.kinds:
             raise Unenforceable("no value fits it")
         value = Values(self._rules, "answer", Quoting()).value(root)
@@ -92,8 +86,11 @@ class Grammar:
         return block if shape.only_one or form.separator is not None else f"{block}+"
 
     def _arguments(self, document: Document) -> list[Object]:
-        """A function takes only the parameters that it lists, unless its schema allows others."""
-        kinds = [kind for kind in Graph(document, self._lax).root.kinds if isinstance(kind, Object)]
+        """A tidied call takes only the listed parameters, unless its schema speaks of others."""
+        root = Graph(document, self._leeway.lax).root
+        kinds = [kind for kind in root.kinds if isinstance(kind, Object)]
+        if not self._leeway.tidy:
+            return kinds
         return [replace(k, others=[]) if k.listed or not document.root else k for k in kinds]
 
     def _call(self, name: str, kind: Object) -> str:
@@ -101,7 +98,9 @@ class Grammar:
         if form.call == OBJECT:
             members = {"name": Node([Constants([name])]), "arguments": Node([kind])}
             required = set(members) if kind.required or kind.fewest else {"name"}
-            return self._json.value(Node([Object(members, required, [])]))
+            # Granite may write the arguments before the name and again, more fully, after it.
+            again = None if self._leeway.tidy else "arguments"
+            return self._json.value(Node([Object(members, required, [], again=again)]))
         head, end = form.call.split("$arguments")
         if form.parameter:
             arguments = self._parameters(kind, f"{self._gap} {self._frame(end)}")
@@ -132,18 +131,22 @@ class Grammar:
         start, middle, after = re.split(r"\$key|\$value", self._shape.form.parameter)
         end, own_lines = after.strip(), middle.endswith("\n")
         strings, others = _split(node.kinds)
+        # Models forget closing tags, and the parser does without them.
+        closing = self._literal(end) if self._leeway.tidy else f"({self._literal(end)})?"
         values = {}
-        if strings is None:
+        if strings is None and end in self._controls:
+            values[True] = f"{self._rules.terminal(ANY_TEXT)} ({self._literal(end)})?"
+        elif strings is None:
             # A tag in the middle of a line is only a mention, where values have their own lines.
             ends = [f"\n{end}", f"{end}\n"] if own_lines else [end]
             values[True] = self._text_until(*ends)
         elif strings:
             edge = '"\\n"?' if own_lines else ""
             word = self._rules.terminal(f"{edge} {either(map(quoted, strings))} {edge}")
-            values[True] = f"{word} {self._literal(end)}"
+            values[True] = f"{word} {closing}"
         # Unless the format says which it is, free text already covers the other kinds.
         if others and (strings is not None or "$is_string" in middle):
-            values[False] = f"{self._unquoted(others)} {self._literal(end)}"
+            values[False] = f"{self._unquoted(others)} {closing}"
         options = []
         for is_string, value in values.items():
             tags = middle.replace("$is_string", json.dumps(is_string)).removesuffix("\n")

@@ -6,14 +6,14 @@ from typing import Any
 
 import jsonschema_rs
 
-from pyrite.worker.text.parsing.argument_types import Schema
+from pyrite.worker.text.schemas import SCALAR_KEYWORDS, Conjunction, Flattener, Schema
 from pyrite.worker.text.structured.document import Document
-from pyrite.worker.text.structured.flatten import SCALAR_KEYWORDS, Conjunction, Flattener
 from pyrite.worker.text.structured.numerals import Number, read_number
 from pyrite.worker.text.structured.patterns import compiled
 from pyrite.worker.text.structured.string_formats import FORMATS
 from pyrite.worker.text.structured.strings import String
 
+MAX_STEPS = 200_000
 TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
 STRING = {"type": "string"}
 
@@ -45,6 +45,7 @@ class Object:
     fewest: int = 0
     most: int | None = None
     listed: bool = False  # the schema lists properties and says nothing about others
+    again: str | None = None  # a listed key that may come more than once
 
 
 Kind = Constants | Number | String | Array | Object
@@ -54,7 +55,7 @@ class Graph:
     """A `lax` graph leaves out patterns and multiples, which can be too much for llguidance."""
 
     def __init__(self, document: Document, lax: bool) -> None:
-        self._flattener = Flattener(document)
+        self._flattener = Flattener(document.target, MAX_STEPS)
         self._lax = lax
         self._nodes: dict[frozenset[int], Node] = {}
         self._kinds: dict[frozenset[int], list[Kind]] = {}
@@ -78,11 +79,10 @@ class Graph:
     def _read(self, keywords: Conjunction) -> list[Kind]:
         self._flattener.spend(2 * len(keywords.schemas))
         types = set(TYPES)
-        for named in keywords.each("type", str, list):
-            known = {name for name in TYPES if name in (named if type(named) is list else [named])}
+        for named in keywords.types():
+            known = {name for name in TYPES if name in named}
             types &= (known | {"integer"} if "number" in known else known) or types
-        constants = [[schema["const"]] for schema in keywords.schemas if "const" in schema]
-        if enums := constants + keywords.each("enum", list):
+        if enums := keywords.enums():
             return self._enum(keywords, enums, types)
         kinds: list[Kind] = []
         if words := [None] * ("null" in types) + [True, False] * ("boolean" in types):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context, Decimal
 from functools import cache
 
-from pyrite.worker.text.structured.flatten import Conjunction
+from pyrite.worker.text.schemas import Conjunction
 from pyrite.worker.text.structured.rules import SHORT_ENUM, Rules, either, quoted
 
 # On each side of the point. Without a limit, a model can write zeros to the end of the context.

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 
-from pyrite.shared.errors import PyriteError
+from pyrite.worker.text.schemas import Unenforceable
 
 MAX_CHARACTERS = 8 << 20
 PARAMETER_BITS = 64
@@ -14,14 +14,6 @@ SHORT_ENUM = 256  # up to this many values, an enum may be spelled in every way
 # Enough for a deep indent and a few blank lines, but a model cannot write whitespace for ever.
 SPACE = r"/[ \t\r\n]{1,128}/ & /[^\n]*(\n[^\n]*){0,4}/"
 TIDY_SPACE = r"/ |(\r?\n){1,2}[ \t]{0,32}/"
-
-
-class Unenforceable(PyriteError):
-    def __init__(self, reason: str) -> None:
-        super().__init__(
-            "The JSON schema or a tool's parameters cannot be enforced: "
-            f"{' '.join(reason.split()).rstrip('.'):.300}. Correct or simplify the schema."
-        )
 
 
 @dataclass(frozen=True)

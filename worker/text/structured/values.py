@@ -101,6 +101,7 @@ class Values:
             if node.kinds:
                 member = f"{self._spell(Constants([key]))} {self._colon} {self._refer(node)}"
                 (members.required if key in kind.required else members.optional).append(member)
+                members.repeatable += [member] if key == kind.again else []
         for name, node in kind.others:
             if node.kinds:
                 keys = (each.matching(name, list(kind.properties)) for each in self._strings)

@@ -1,16 +1,16 @@
 """Resolving `$ref`, `allOf`, `anyOf` and `oneOf`, so that only plain keywords are left to read.
 
-A tool's schema need not be valid, so every reader here skips a keyword of the wrong type.
+Both the parser of calls and the grammars read schemas this way. A tool's schema need not be
+valid, so every reader here skips a keyword of the wrong type.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
+from urllib.parse import unquote
 
-from pyrite.worker.text.parsing.argument_types import Schema
-from pyrite.worker.text.structured.document import Document
-from pyrite.worker.text.structured.rules import Unenforceable
+from pyrite.shared.errors import PyriteError
 
-MAX_STEPS = 200_000  # unions inside `allOf` multiply
+Schema = dict[str, Any]
 SCALAR_KEYWORDS = {
     *("type", "pattern", "minLength", "maxLength", "multipleOf"),
     *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"),
@@ -24,6 +24,25 @@ KEYWORDS = {
 MAX_COUNT = 1 << 20  # no answer is long enough to reach a greater limit
 
 
+class Unenforceable(PyriteError):
+    def __init__(self, reason: str) -> None:
+        super().__init__(
+            "The JSON schema or a tool's parameters cannot be enforced: "
+            f"{' '.join(reason.split()).rstrip('.'):.300}. Correct or simplify the schema."
+        )
+
+
+def follow(found: Any, pointer: str) -> Any:
+    """What a JSON pointer such as "/$defs/a" leads to, or None."""
+    for step in unquote(pointer).split("/")[1:]:
+        if isinstance(found, list) and step.isdecimal() and int(step[:20]) < len(found):
+            found = found[int(step[:20])]
+        else:
+            key = step.replace("~1", "/").replace("~0", "~")
+            found = found.get(key) if isinstance(found, dict) else None
+    return found
+
+
 class Conjunction:
     """Schemas whose plain keywords all apply to one value."""
 
@@ -34,6 +53,12 @@ class Conjunction:
     def each(self, keyword: str, *types: type) -> list[Any]:
         return [s[keyword] for s in self.schemas if type(s.get(keyword)) in types]
 
+    def enums(self) -> list[list[Any]]:
+        return [[s["const"]] for s in self.schemas if "const" in s] + self.each("enum", list)
+
+    def types(self) -> list[list[Any]]:
+        return [[named] for named in self.each("type", str)] + self.each("type", list)
+
     def limits(self, counted: str) -> tuple[int, int | None]:
         """The tightest of `minItems` and `maxItems`, for example."""
         fewest = max([0, *self.each(f"min{counted}", int, float)])
@@ -42,14 +67,16 @@ class Conjunction:
 
 
 class Flattener:
-    def __init__(self, document: Document) -> None:
-        self._document = document
+    """`target` gives what a schema's `$ref` points to. Unions multiply, so steps are limited."""
+
+    def __init__(self, target: Callable[[Schema], Any], limit: int) -> None:
+        self._target, self._limit = target, limit
         self._steps = 0
 
     def spend(self, steps: int) -> None:
         self._steps += steps
-        if self._steps > MAX_STEPS:
-            raise Unenforceable(f"expanding its unions and enums takes over {MAX_STEPS:,} steps")
+        if self._steps > self._limit:
+            raise Unenforceable(f"expanding its unions and enums takes over {self._limit:,} steps")
 
     def alternatives(self, schemas: list[Any]) -> Iterator[Conjunction]:
         """The ways to satisfy all of `schemas`. `oneOf` is read as `anyOf`."""
@@ -69,15 +96,15 @@ class Flattener:
                 ):
                     break
                 if isinstance(schema, dict) and id(schema) not in taken:
-                    self.spend(1)
                     taken[id(schema)] = schema
                     waiting += self._parts(schema)
             else:
                 yield Conjunction(list(taken.values()))
 
     def _parts(self, schema: Schema) -> list[Any]:
-        parts = [self._document.target(schema)]
+        parts = [self._target(schema)]
         for keyword in ("anyOf", "oneOf", "allOf"):
             if isinstance(listed := schema.get(keyword), list) and listed:
                 parts += listed if keyword == "allOf" else [tuple(listed)]
+        self.spend(1 + len(parts) // 16)
         return parts
