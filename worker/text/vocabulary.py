@@ -13,15 +13,8 @@ from pyrite.shared.errors import PyriteError
 BREAK = "\ufdd0\ufdd1"
 SLICE_CHARACTERS = 1 << 15
 ROUND_TRIP = "def f(x):\n    return  'é 日本 🙂'\n"
-
-
-def _byte_alphabet() -> dict[int, int]:
-    """Map the stand-ins of byte-level tokenizers back to bytes. Printable ones are themselves."""
-    unprintable = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
-    return {0x100 + index: byte for index, byte in enumerate(unprintable)}
-
-
-BYTES = _byte_alphabet()
+# Byte-level tokenizers write these bytes as the characters from U+0100 on, and others as they are.
+BYTES = dict(enumerate([*range(0x21), *range(0x7F, 0xA1), 0xAD], 0x100))
 
 
 class Vocabulary:
@@ -89,16 +82,9 @@ class Vocabulary:
         return text.replace("▁", " ").encode()
 
     def _prepare_escapes(self, controls: list[AddedToken]) -> None:
-        for token in controls:
-            if token.normalized:
-                token = AddedToken(
-                    token.content,
-                    lstrip=token.lstrip,
-                    rstrip=token.rstrip,
-                    special=token.special,
-                    normalized=False,
-                )
-                self._tokenizer.add_tokens([token])
+        for token in (token for token in controls if token.normalized):
+            flags = {"lstrip": token.lstrip, "rstrip": token.rstrip, "special": token.special}
+            self._tokenizer.add_tokens([AddedToken(token.content, normalized=False, **flags)])
         steps = [normalizers.Replace(BREAK, ""), self._tokenizer.normalizer]
         self._tokenizer.normalizer = normalizers.Sequence([s for s in steps if s is not None])
         # Numbered placeholders come by the thousand, and share one pattern.

@@ -4,6 +4,7 @@ import pytest
 
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.requests import Chat, Tool, Turn
+from pyrite.worker.text.prompt.jinja import Template
 from support.text_models import BOS, EOS, Model
 
 ASK = Turn("user", "Paris?")
@@ -66,3 +67,8 @@ def test_a_templates_error_is_one_printable_line(tmp_path, template):
 def test_a_template_cannot_reach_python(tmp_path):
     with pytest.raises(PyriteError, match="unsafe"):
         Model(tmp_path, "{{ messages.__class__.__mro__ }}").text.encode(Chat([ASK]))
+
+
+def test_the_tag_that_marks_training_text_changes_nothing():
+    source = "a {%- generation -%} b{% endgeneration %}\n{{ generation }}"
+    assert Template(source, {}).render({"generation": "c"}) == "abc"

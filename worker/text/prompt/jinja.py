@@ -1,12 +1,12 @@
 """A model's Jinja chat template, run in a sandbox with the helpers that templates expect."""
 
 import json
+import re
 from datetime import datetime
 from typing import Any, NoReturn
 
-from jinja2 import TemplateError, nodes
-from jinja2.ext import Extension, loopcontrols
-from jinja2.parser import Parser
+from jinja2 import TemplateError
+from jinja2.ext import loopcontrols
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
@@ -28,6 +28,8 @@ SHORTCUTS = {
         "{%- set assistant_idx.value = at -%}{%- break -%}"
     ),
 }
+# `{% generation %}` marks the assistant's text for training, and changes no output.
+GENERATION = re.compile(r"(\{%[-+]?\s*)(end)?generation(?=\s*[-+]?%\})")
 JSON_VALUE = bool | int | float | list | dict | None
 
 
@@ -44,16 +46,6 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         return left + right
 
 
-class _Generation(Extension):
-    """`{% generation %}` marks the assistant's text for training, and changes no output."""
-
-    tags = {"generation"}
-
-    def parse(self, parser: Parser) -> list[nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     # Jinja's own filter escapes HTML, which no model was trained on. Escaping anything else
     # would also keep the tokenizer from removing the BREAK in a typed control token.
@@ -66,9 +58,7 @@ def _raise(message: str) -> NoReturn:
 
 class Template:
     def __init__(self, source: str, tokens: dict[str, str]) -> None:
-        environment = _Sandbox(
-            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation]
-        )
+        environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols])
         environment.filters["tojson"] = _to_json
         environment.globals.update(
             tokens, raise_exception=_raise, strftime_now=lambda form: datetime.now().strftime(form)
@@ -76,6 +66,7 @@ class Template:
         self.reserved = {*environment.globals, *JINJA_NAMES}
         for slow, quick in SHORTCUTS.items():
             source = source.replace(slow, quick)
+        source = GENERATION.sub(lambda tag: tag[1] + ("endif" if tag[2] else "if true"), source)
         try:
             self._template = environment.from_string(source)
         except TemplateError as error:

@@ -3,6 +3,7 @@
 import json
 import re
 from dataclasses import dataclass
+from functools import cache
 
 from pyrite.worker.text.structured.patterns import (
     EVERYTHING,
@@ -47,7 +48,7 @@ class Strings:
         self._rules = rules
         self._quoting = quoting
         self._mark = quoted(quoting.mark)
-        self._spelled: dict[tuple[Characters, bool], str] = {}
+        self._character = cache(self._spell)
         self._guesses = 0  # how often a part of a pattern was replaced by something laxer
 
     def constants(self, texts: list[str]) -> str:
@@ -146,17 +147,14 @@ class Strings:
         refers_back = isinstance(item, str) and re.match(r"\\[k0-9]", item)
         return self._anything() if refers_back else '""'
 
-    def _character(self, characters: Characters, free: bool = False) -> str:
-        if (characters, free) not in self._spelled:
-            # Which characters have a property is not known here, so all of their escapes pass.
-            escaped = without(
-                EVERYTHING if characters.properties else characters.ranges, SURROGATES
-            )
-            escapes = self._escapes(escaped if free else without(escaped, PLAIN))
-            options = [self._unescaped(characters)]
-            options += [rf"/\\({'|'.join(escapes)})/"] if escapes else []
-            self._spelled[characters, free] = self._rules.terminal(either(options))
-        return self._spelled[characters, free]
+    def _spell(self, characters: Characters, free: bool = False) -> str:
+        """One of the characters. Only in a `free` string may a plain one be escaped."""
+        # Which characters have a property is not known here, so all of their escapes pass.
+        escaped = without(EVERYTHING if characters.properties else characters.ranges, SURROGATES)
+        escapes = self._escapes(escaped if free else without(escaped, PLAIN))
+        options = [self._unescaped(characters)]
+        options += [rf"/\\({'|'.join(escapes)})/"] if escapes else []
+        return self._rules.terminal(either(options))
 
     def _unescaped(self, characters: Characters) -> str:
         ranges = without(characters.ranges, SURROGATES)
