@@ -68,7 +68,7 @@ class Comparison:
         memory = trial.memory
         if isinstance(memory, str):
             context = context_for(trial.prefill + trial.decode + 1)
-            probe = f"{__package__}.probes:budgets"
+            probe = "pyrite.tools.bench.probes:budgets"
             memory = children.call(probe, str(path), context, what="Planning")[memory]
         options = [f"--{k}={getattr(trial, k)}" for k in ("prefill", "decode", "clients", "mode")]
         options += [

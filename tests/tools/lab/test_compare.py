@@ -39,6 +39,14 @@ def test_a_ratio_is_of_medians_against_the_faster_peer(tmp_path):
     assert json.loads(subject.log.read_text())["met"] is False
 
 
+def test_a_trial_in_ram_plans_its_budget_and_runs(tiny_model, tmp_path):
+    (tmp_path / "wide").symlink_to(tiny_model("granite_bf16"))
+    trial, subject = cases.Trial("wide", "all", prefill=16, decode=8), comparison(tmp_path)
+    subject.runs = 1
+    [line] = subject.run([cases.Row("x", trial, cases.DECODE)])
+    assert not subject.errors and "tok/s" in line
+
+
 def test_a_failed_run_is_a_line_of_the_table(tmp_path):
     (tmp_path / "small-bf16.gguf").touch()
     [line] = comparison(tmp_path).run([cases.Row("x", cases.SMALL.on("bf16.gguf"), cases.DECODE)])
