@@ -42,10 +42,9 @@ def logits(runtime):
 for folder in sys.argv[1:]:
     with embedded(folder, "mlx") as (earlier, _):
         first = logits(earlier)
-        mx.set_cache_limit(12345)
         with embedded(folder, "cpu") as (cpu, _):
             assert abs(logits(cpu) - first).max() < 1e-4
-        assert mx.set_cache_limit(0) == 12345 and mx.default_device() == device
+        assert mx.default_device() == device
         assert (logits(earlier) == first).all()
     with embedded(folder, "mlx") as (later, _):
         assert (logits(later) == first).all()

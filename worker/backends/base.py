@@ -1,7 +1,6 @@
 """A back end has two parts: a device that runs the trunk, and an executor for the experts."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -21,8 +20,8 @@ class Device(Protocol):
     ops: Any  # `mlx.core`, or what stands in for it on this device's arrays
     code: ModelCode  # the models' modules, bound to this device
 
-    def selected(self) -> AbstractContextManager[Any]:
-        """Within this, MLX has the settings that a trunk on this device needs."""
+    def selected(self) -> Any:
+        """A context in which MLX's own arrays are computed on this device."""
 
     def prepare(self, model: Any, samples: Sequence[Matrix]) -> None:
         """Fit a loaded model to this device. `samples` has a row of each format and width."""

@@ -2,8 +2,7 @@
 
 import math
 import mmap
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import mlx.core as mx
@@ -30,16 +29,11 @@ class CpuDevice:
 
     def __init__(self, plan: Plan, kv_dtype: np.dtype) -> None:
         self._context, self._kv_dtype = plan.context, kv_dtype
+        # This is for the whole process, because each change of it also trims the heap.
+        mx.set_cache_limit(0)
 
-    @contextmanager
-    def selected(self) -> Iterator[None]:
-        """What is left to MLX stays off the GPU, and keeps no freed memory."""
-        limit = mx.set_cache_limit(0)
-        try:
-            with mx.stream(mx.cpu):
-                yield
-        finally:
-            mx.set_cache_limit(limit)
+    def selected(self) -> Any:
+        return mx.stream(mx.cpu)  # what is left to MLX stays off the GPU
 
     def prepare(self, model: Any, samples: Sequence[Matrix]) -> None:
         for module in model.modules():

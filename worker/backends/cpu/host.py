@@ -28,7 +28,7 @@ def _reduction(reduce: Callable[..., Any]) -> Any:
     def method(x: Any, axis: Any = None, keepdims: bool = False, *ddof: int, **options: Any) -> Any:
         if ddof:
             (options["ddof"],) = ddof
-        return to_host(reduce(np.asarray(x), _axes(axis), keepdims=keepdims, **options))
+        return to_host(reduce(x, _axes(axis), keepdims=keepdims, **options))
 
     return method
 
@@ -41,9 +41,9 @@ class Host(np.ndarray):
     """
 
     all, any = _reduction(np.ndarray.all), _reduction(np.ndarray.any)
-    max, argmax = _reduction(np.ndarray.max), _reduction(np.ndarray.argmax)
-    min, argmin = _reduction(np.ndarray.min), _reduction(np.ndarray.argmin)
-    sum, prod = _reduction(np.ndarray.sum), _reduction(np.ndarray.prod)
+    max, argmax = _reduction(np.maximum.reduce), _reduction(np.ndarray.argmax)
+    min, argmin = _reduction(np.minimum.reduce), _reduction(np.ndarray.argmin)
+    sum, prod = _reduction(np.add.reduce), _reduction(np.multiply.reduce)
     std, var = _reduction(np.ndarray.std), _reduction(np.ndarray.var)
     mean = _reduction(np.ndarray.mean)
 
@@ -115,12 +115,12 @@ class _At:
         self._array, self._index = array, index
 
     def __getitem__(self, index: Any) -> "_At":
-        return _At(self._array, to_host(index if isinstance(index, tuple) else (index,)))
+        return _At(self._array, index if isinstance(index, tuple) else (index,))
 
     def _apply(self, operation: np.ufunc, operand: Any) -> Host:
         result = np.array(self._array, order="C")
-        if any(isinstance(each, np.ndarray | list) for each in self._index):
-            operation.at(result, self._index, operand)
+        if {Host, mx.array, list} & set(map(type, self._index)):
+            operation.at(result, to_host(self._index), operand)
         else:  # no index can repeat, and this is much faster
             result[self._index] = operation(result[self._index], operand)
         return result.view(Host)
@@ -140,6 +140,8 @@ def to_host(value: Any) -> Any:
     """Convert the arrays in a value, or in a list or tuple."""
     if type(value) is Host and value.dtype is not _F64:
         return value
+    if type(value) is np.ndarray and value.dtype is F32:  # as every kernel gives
+        return value.view(Host)
     if isinstance(value, mx.array):
         value = np.array(value if value.dtype in _NUMPY_TYPES else value.astype(mx.float32))
     if isinstance(value, np.ndarray | np.generic):

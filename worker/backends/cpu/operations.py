@@ -10,8 +10,8 @@ from pyrite.worker.backends.cpu import kernels
 from pyrite.worker.backends.cpu.host import F32, Band, Host, numpy_type
 
 
-def sigmoid(x: Host) -> Host:
-    return 1 / (1 + np.exp(np.minimum(np.negative(x, dtype=F32), 88)))  # type: ignore[return-value]
+def sigmoid(x: Host) -> Any:
+    return 1 / (1 + np.exp(np.minimum(-np.asarray(x, F32), 88)))
 
 
 def softmax(x: Host, axis: int | None = None, *, precise: bool = False) -> Any:

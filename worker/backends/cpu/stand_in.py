@@ -20,6 +20,7 @@ from pyrite.worker.backends.model_code import ModelCode, replaced
 Function = Callable[..., Any]
 # These take whole trees, or already accept NumPy arrays.
 _UNWRAPPED = {"asarray", "async_eval", "eval", "from_dlpack"}
+_MAY_BE_MLX = {mx.array, list}
 
 
 def _dispatch(native: Function, version: Function | None) -> Function:
@@ -27,9 +28,11 @@ def _dispatch(native: Function, version: Function | None) -> Function:
         if not (args and type(args[0]) is Host) and not _on_host((*args, *kwargs.values())):
             return native(*args, **kwargs)
         if version:
-            options = {key: _from_mlx(value) for key, value in kwargs.items()}
+            if not _MAY_BE_MLX.isdisjoint(map(type, (*args, *kwargs.values()))):
+                args = tuple(map(_from_mlx, args))
+                kwargs = {key: _from_mlx(value) for key, value in kwargs.items()}
             try:
-                result = version(*map(_from_mlx, args), **options)
+                result = version(*args, **kwargs)
             except TypeError:  # an argument that only MLX takes, such as `stream`
                 result = NotImplemented
             if result is not NotImplemented:
@@ -52,7 +55,7 @@ def _on_host(values: Any) -> bool:
 
 
 def _from_mlx(value: Any) -> Any:
-    return to_host(value) if type(value) in (mx.array, list) else value
+    return to_host(value) if type(value) in _MAY_BE_MLX else value
 
 
 class _ArrayType(type):

@@ -36,7 +36,7 @@ class MlxDevice:
         # The wired limit is left alone: raising it to the maximum has panicked kernels.
         mx.set_cache_limit(BUFFER_CACHE_BYTES)
 
-    def selected(self) -> nullcontext[None]:
+    def selected(self) -> Any:
         return nullcontext()
 
     def prepare(self, model: Any, samples: Sequence[Matrix]) -> None:
