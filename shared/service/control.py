@@ -102,6 +102,7 @@ def stop(home: Home) -> bool:
 
 def install(home: Home, **flags: Any) -> Path:
     """Run the service now and at each login. Returns the definition's path."""
+    manager_for(home).check()
     flags = canonical_flags(flags)
     model = check(home, flags)
     stop(home)
@@ -125,7 +126,7 @@ def uninstall(home: Home) -> bool:
 
 
 def _launch_detached(home: Home, flags: Flags, ready: Callable[[], bool]) -> None:
-    output = home.log.with_name("stderr.log")  # a pipe would break when this process ends
+    output = home.stderr  # a pipe would break when this process ends
     try:
         with output.open("wb") as stderr:
             process = subprocess.Popen(
@@ -145,7 +146,7 @@ def _launch_detached(home: Home, flags: Flags, ready: Callable[[], bool]) -> Non
         return process.returncode is None or (lost_race and daemon_pid(home) is not None)
 
     try:
-        _wait(ready, alive, output, 0)
+        _wait(ready, alive, {output: 0})
     except BaseException:
         if process.poll() is None:
             processes.end(processes.family(process.pid))
@@ -163,9 +164,10 @@ def _launch_managed(home: Home, wanted: Installed, ready: Callable[[], bool]) ->
     logged = home.log.stat().st_size if home.log.exists() else 0
     try:
         _write({path: data for path, data in files.items() if data != before.get(path)})
+        _write({home.stderr: b""})  # launchd only appends to it
         pid = manager.start()
         daemon = processes.family(pid)[:1] if pid else []
-        _wait(ready, lambda: any(map(processes.alive, daemon)), home.log, logged)
+        _wait(ready, lambda: any(map(processes.alive, daemon)), {home.log: logged, home.stderr: 0})
     except BaseException:
         if manager.path in before:
             manager.stop()
@@ -185,18 +187,24 @@ def _write(files: dict[Path, bytes]) -> None:
             raise PyriteError(f"Cannot write {path}: {error.strerror}.") from error
 
 
-def _wait(ready: Callable[[], bool], alive: Callable[[], bool], output: Path, start: int) -> None:
-    """If the daemon ends first, its reason is in `output`, after the byte `start`."""
+def _wait(ready: Callable[[], bool], alive: Callable[[], bool], outputs: dict[Path, int]) -> None:
+    """If the daemon ends first, its reason is in one of `outputs`, after the byte given."""
     deadline = time.monotonic() + START_SECONDS
     while not ready():
         if not alive():
-            written = output.read_bytes() if output.exists() else b""
-            if reason := _last_error(written[start if start <= len(written) else 0 :]):
+            written = {path: _read_from(path, start) for path, start in outputs.items()}
+            if reason := _last_error(b"\n".join(written.values())):
                 raise PyriteError(reason)
+            output = max(written, key=lambda path: bool(written[path]))
             raise PyriteError(f"The service ended while starting. See {output}.", "unavailable")
         if time.monotonic() > deadline:
             raise PyriteError("The service took too long to start. See `pyrite-client logs`.")
         time.sleep(0.03)
+
+
+def _read_from(path: Path, start: int) -> bytes:
+    written = path.read_bytes() if path.exists() else b""
+    return written[start if start <= len(written) else 0 :]  # a log may have been rotated
 
 
 def _last_error(output: bytes) -> str:

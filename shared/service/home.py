@@ -44,6 +44,11 @@ class Home:
     def log(self) -> Path:
         return self.folder("logs") / "pyrite.log"
 
+    @property
+    def stderr(self) -> Path:
+        """What a daemon in the background printed, which matters if it died before it could log."""
+        return self.folder("logs") / "stderr.log"
+
     def folder(self, name: str) -> Path:
         """A folder that only this user can enter, made on first use."""
         return _private(self.root / name)

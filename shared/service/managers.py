@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import platformdirs
@@ -12,26 +13,50 @@ import platformdirs
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.service.home import Home
 
+# After `bootout`, launchd refuses the label with error 5 until the old job has gone, which may take
+# the plist's whole ExitTimeOut.
+BUSY_SECONDS = 20.0
+_BUSY = 5
+# macOS grants these to the terminal, and not to an agent that was installed from it.
+_GUARDED = ("Desktop", "Documents", "Downloads")
+
 
 class Launchd:
     def __init__(self, home: Home) -> None:
+        self._home = home
         self._label = f"local.{_name(home)}"
         self._domain = f"gui/{os.getuid()}"
         self._target = f"{self._domain}/{self._label}"
         self.path = Path.home() / "Library" / "LaunchAgents" / f"{self._label}.plist"
+
+    def check(self) -> None:
+        """Refuse an agent that macOS would stop before it could say why."""
+        move = "Install Pyrite outside it, as `uv tool install` and `pipx install` do"
+        needed = [
+            (sys.prefix, "Python environment", move),
+            (str(Path(__file__).parents[2]), "code", f"{move} without --editable"),
+            (sys.base_prefix, "Python", "Install Pyrite with a Python that is outside it"),
+            (str(self._home.root), "home folder", "Set PYRITE_HOME to a folder outside it"),
+        ]
+        for path, what, fix in needed:
+            if folder := _guarded_folder(Path(path)):
+                raise PyriteError(
+                    f"macOS keeps background services out of {folder}, which holds Pyrite's "
+                    f"{what} ({path}). {fix}, then run `pyrite-daemon install` again."
+                )
 
     def define(self, command: list[str], environment: dict[str, str]) -> bytes:
         import plistlib
 
         plist = plistlib.loads(_template("pyrite.plist").encode())
         plist.update(Label=self._label, ProgramArguments=command, EnvironmentVariables=environment)
-        return plistlib.dumps(plist)
+        return plistlib.dumps(plist | {"StandardErrorPath": str(self._home.stderr)})
 
     def start(self) -> int:
         """Load the definition as it is now, and return the daemon's pid."""
         self.stop()  # launchd reads a definition only when it loads it
         _call("launchctl", "enable", self._target)
-        _call("launchctl", "bootstrap", self._domain, str(self.path))
+        _call("launchctl", "bootstrap", self._domain, str(self.path), patience=BUSY_SECONDS)
         return _last_number(_call("launchctl", "kickstart", "-p", self._target))
 
     def stop(self) -> None:
@@ -47,6 +72,9 @@ class Systemd:
         self._unit = f"{_name(home)}.service"
         config = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
         self.path = config / "systemd" / "user" / self._unit
+
+    def check(self) -> None:
+        """A user's unit can read all that the user can."""
 
     def define(self, command: list[str], environment: dict[str, str]) -> bytes:
         unit = _template("pyrite.service").format(
@@ -86,6 +114,13 @@ def _name(home: Home) -> str:
     return f"pyrite-{hashlib.sha256(os.fsencode(home.root)).hexdigest()[:8]}"
 
 
+def _guarded_folder(path: Path) -> Path | None:
+    # A Mac's disk ignores case, and a link does not get round the guard.
+    folders = (Path.home() / name for name in _GUARDED)
+    inside = Path(str(path.resolve()).lower()).is_relative_to
+    return next((folder for folder in folders if inside(str(folder.resolve()).lower())), None)
+
+
 def _template(name: str) -> str:
     from importlib.resources import files
 
@@ -104,11 +139,17 @@ def _last_number(text: str) -> int:
     return int(["0", *re.findall(r"\d+", text)][-1])
 
 
-def _call(*command: str, check: bool = True) -> str:
+def _call(*command: str, check: bool = True, patience: float = 0) -> str:
+    """The command's output. It is tried again for `patience` seconds while launchd is busy."""
+    deadline = time.monotonic() + patience
     try:
-        done = subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=30
-        )
+        while True:
+            done = subprocess.run(
+                command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=30
+            )
+            if done.returncode != _BUSY or time.monotonic() >= deadline:
+                break
+            time.sleep(0.25)
         if done.returncode == 0:
             return done.stdout
         cause = done.stderr.strip().partition("\n")[0].rstrip(".") or f"exit {done.returncode}"

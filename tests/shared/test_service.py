@@ -3,6 +3,7 @@
 import os
 import shlex
 import shutil
+import socket
 import sys
 from pathlib import Path
 
@@ -10,12 +11,13 @@ import pytest
 
 import support.terminal
 from pyrite.client import Client, PyriteError
-from pyrite.shared.service import control
+from pyrite.shared.service import control, managers
 from pyrite.shared.service.home import Home
 from pyrite.shared.service.managers import Launchd, Systemd
 
 FAKE = Path(support.terminal.__file__).with_name("fake_manager.py")
 AWKWARD = "my 模型 100%h $HOME 'a' \"b\""
+launchd_only = pytest.mark.parametrize("home", [Launchd], indirect=True)
 
 
 @pytest.fixture(params=[Launchd, Systemd])
@@ -62,3 +64,60 @@ def test_a_manager_that_refuses_leaves_nothing_installed(home, tiny_model, tmp_p
     with pytest.raises(PyriteError, match="No session"):
         control.install(home, model=str(tiny_model("granite_bf16")))
     assert control.installed(home) is None
+
+
+@launchd_only
+def test_a_busy_launchd_is_tried_again_for_a_switch_and_its_rollback(home, tiny_model, tmp_path):
+    control.install(home, model=str(tiny_model("granite_bf16")), port=0)
+    (tmp_path / "busy").write_text("2")
+    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(PyriteError) as caught:
+        Client(home).switch(port=taken.getsockname()[1])
+    assert "Cannot listen" in str(caught.value) and "running again" in str(caught.value)
+    assert (tmp_path / "refusals").read_text() == "0"
+    assert Client(home).status().daemon_pid == int((tmp_path / "pid").read_text())
+
+
+@launchd_only
+def test_a_launchd_that_stays_busy_is_given_up_on(home, tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr(managers, "BUSY_SECONDS", 0.5)
+    (tmp_path / "refusals").write_text("1000")
+    with pytest.raises(PyriteError, match="Bootstrap failed: 5"):
+        control.install(home, model=str(tiny_model("granite_bf16")))
+    assert control.installed(home) is None
+
+
+@launchd_only
+def test_an_agent_that_dies_before_it_logs_is_traced(home, tiny_model, monkeypatch):
+    monkeypatch.setattr(control, "_command", lambda *_: [sys.executable, "-c", "import absent"])
+    home.stderr.write_text("Error: An earlier start's.\n")
+    with pytest.raises(PyriteError, match=r"ended while starting.*stderr\.log"):
+        control.install(home, model=str(tiny_model("granite_bf16")))
+    assert "absent" in home.stderr.read_text()
+
+
+@launchd_only
+@pytest.mark.parametrize(
+    "owner, name, place, fix",
+    [
+        (sys, "prefix", "Downloads/pyrite/.venv", "uv tool install"),
+        (sys, "prefix", "link/.venv", "uv tool install"),
+        (sys, "base_prefix", "desktop/python", "a Python that is outside"),
+        (managers, "__file__", "Documents/pyrite/shared/service/managers.py", "--editable"),
+    ],
+)
+def test_an_install_from_a_guarded_folder_is_refused_before_anything_stops(
+    home, tmp_path, monkeypatch, owner, name, place, fix
+):
+    (tmp_path / "link").symlink_to(tmp_path / "Documents")
+    with monkeypatch.context() as patch, pytest.raises(PyriteError, match=fix):
+        patch.setattr(owner, name, str(tmp_path / place))
+        patch.setattr(control, "stop", lambda _: pytest.fail("It stopped the service."))
+        control.install(home, model="never/fetched")
+    assert control.installed(home) is None
+
+
+@launchd_only
+def test_a_home_is_refused_only_inside_a_guarded_folder(home, tmp_path):
+    Launchd(Home(tmp_path / "Documents 2" / "Desktop")).check()
+    with pytest.raises(PyriteError, match="Set PYRITE_HOME"):
+        Launchd(Home(tmp_path / "Documents" / "pyrite")).check()

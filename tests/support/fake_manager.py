@@ -1,6 +1,7 @@
 """Stands in for launchctl and systemctl: `fake_manager.py FOLDER ARGUMENT...`.
 
 It runs the installed definition for real, with nothing but that definition's environment.
+If FOLDER/busy holds a number, that many `bootstrap`s fail after each `bootout`, as launchd's may.
 """
 
 import os
@@ -14,12 +15,15 @@ from contextlib import suppress
 from pathlib import Path
 
 
-def start(command, environment):
+def start(command, environment, errors=os.devnull):
     null = subprocess.DEVNULL
     environment["HOME"] = os.environ["HOME"]
-    process = subprocess.Popen(
-        command, env=environment, cwd="/", stdout=null, stderr=null, start_new_session=True
-    )
+    if "PYTHONPATH" in os.environ:  # so that it runs the code under test, with the same choices
+        environment["PYTHONPATH"] = os.environ["PYTHONPATH"]
+    with open(errors, "ab") as stderr:
+        process = subprocess.Popen(
+            command, env=environment, cwd="/", stdout=null, stderr=stderr, start_new_session=True
+        )
     pid_file.write_text(str(process.pid))
 
 
@@ -33,13 +37,16 @@ def words(unit, key):
 
 folder, *arguments = sys.argv[1:]
 verb, *rest = [argument for argument in arguments if argument != "--user"]
-pid_file = Path(folder, "pid")
+pid_file, busy, refusals = (Path(folder, name) for name in ("pid", "busy", "refusals"))
 
 if verb == "bootstrap":
-    if pid_file.exists():
-        sys.exit("Bootstrap failed: 5: Input/output error")
+    left = int(refusals.read_text()) if refusals.exists() else 0
+    if left or pid_file.exists():
+        refusals.write_text(str(max(left - 1, 0)))
+        print("Bootstrap failed: 5: Input/output error", file=sys.stderr)
+        sys.exit(5)
     plist = plistlib.loads(Path(rest[1]).read_bytes())
-    start(plist["ProgramArguments"], plist["EnvironmentVariables"])
+    start(plist["ProgramArguments"], plist["EnvironmentVariables"], plist["StandardErrorPath"])
 elif verb == "start":
     unit = Path(os.environ["XDG_CONFIG_HOME"], "systemd", "user", rest[0]).read_text()
     start(words(unit, "ExecStart"), dict(w.split("=", 1) for w in words(unit, "Environment")))
@@ -51,3 +58,5 @@ elif verb in ("bootout", "stop", "disable"):
     with suppress(ProcessLookupError, PermissionError):
         os.kill(int(pid_file.read_text()), signal.SIGTERM)
     pid_file.unlink()
+    if busy.exists():
+        refusals.write_text(busy.read_text())
