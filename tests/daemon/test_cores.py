@@ -11,6 +11,7 @@ from support.running import answer, greedy, service, wait_for
 
 
 @pytest.mark.skipif(thread_count() < 2, reason="there is only one core to share")
+@pytest.mark.cpu_only
 def test_a_worker_has_all_the_cores_only_while_no_other_is_busy(tiny_model):
     with service(tiny_model("granite_bf16"), "--workers=2", "--backend=cpu") as running:
 

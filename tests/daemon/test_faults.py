@@ -21,14 +21,14 @@ from pyrite.shared.events import Delta, Event
 from pyrite.shared.protocol import wire
 from pyrite.shared.requests import Generate, Raw
 from support import tiny
-from support.running import answer, greedy, service, tight, wait_for
+from support.running import answer, greedy, running_first, service, steady_case, tight, wait_for
 
 ENDLESS = Generate(Raw([9, 8, 7]), feed=[50] * 2000, reuse=False)
 
 
 def many_experts(folder):
     """More than its smallest budget can hold."""
-    return tiny.build("granite_bf16", folder, num_local_experts=160, intermediate_size=448)
+    return tiny.build(steady_case(), folder, num_local_experts=160, intermediate_size=448)
 
 
 @pytest.fixture(scope="module")
@@ -195,7 +195,7 @@ def test_sigterm_ends_requests_and_saves_what_warms_the_next_start(tmp_path):
 
 @pytest.mark.skipif(not psutil.LINUX, reason="needs prlimit")
 def test_serving_goes_on_when_nothing_can_be_written(tiny_model, tmp_path):
-    with service(tiny_model("granite_bf16"), root=tmp_path) as running:
+    with service(tiny_model(steady_case()), root=tmp_path) as running:
         first, second = ([n + i % 100 for i in range(300)] for n in (10, 20))
         running.ask(greedy(first))
         wait_for(lambda: len(list((tmp_path / "prefixes").glob("[0-9a-f]*.kv"))) == 2)
@@ -215,14 +215,13 @@ def test_memory_is_given_back_under_pressure_and_taken_again(tmp_path):
     """The daemon reads the spare memory from a file here, since a test must not take it all."""
     folder, spare = many_experts(tmp_path / "model"), tmp_path / "spare"
     spare.write_text("1000000000")
-    (tmp_path / "sitecustomize.py").write_text(
+    code = (
         "from pathlib import Path\n"
         "from pyrite.daemon import main as service\n"
         f"service.spare_memory = lambda budget: int(Path({str(spare)!r}).read_text() or 0)\n"
         "service.TICK_SECONDS = service.IDLE_TICK_SECONDS = 0.2\n"
     )
-    path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
-    with service(folder, env={"PYTHONPATH": path}) as running:
+    with service(folder, env=running_first(code, tmp_path)) as running:
         running.expected = answer(running.ask(greedy(range(10, 30))))
         full = wait_for(lambda: not (pool := running.status().pool).warming and pool.slots)
         spare.write_text("-1000000000")

@@ -71,6 +71,7 @@ def peak(runtime, tokens, cache):
 
 
 @pytest.mark.parametrize("name", [*tiny.NAMES, *OTHERS])
+@pytest.mark.cpu_only
 def test_caches_and_their_snapshots_take_what_was_counted(model, name):
     with embedded(model(name)) as (runtime, _):
         cost, cache = runtime.plan.footprint, runtime.new_cache()
@@ -90,6 +91,7 @@ def test_caches_and_their_snapshots_take_what_was_counted(model, name):
 @pytest.mark.parametrize(
     ("name", "changes"), [*((name, {}) for name in (*tiny.NAMES, *OTHERS)), *WIDE.items()]
 )
+@pytest.mark.cpu_only
 def test_prefill_stays_within_its_scratch(model, name, changes):
     with embedded(model(name, **changes), context=4096) as (runtime, _):
         cost, cache = runtime.plan.footprint, runtime.new_cache()

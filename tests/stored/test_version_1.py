@@ -20,7 +20,7 @@ from pyrite.shared.service.settings import load_settings
 from pyrite.tools.cli import main
 from pyrite.worker.kv.prefix_files import PrefixFiles
 from support import tiny
-from support.running import GRANITE, embedded, greedy, service
+from support.running import GRANITE, embedded, greedy, running_first, service
 from support.tiny_cases import QWEN3_5_TEXT
 
 TOKENS = [6 + n * n % 311 for n in range(270)]
@@ -83,8 +83,8 @@ def test_a_service_takes_up_the_hot_list_and_the_kv_cache(stored):
     file = Index(stored / "lossless").checkpoint.files[0]
     stat = file.path.stat()
     assert file.stamp == (stat.st_ino, stat.st_size, stat.st_mtime_ns)  # which the patch hides
-    (stored / "sitecustomize.py").write_text(SAME_STAMPS)
-    with service(stored / "lossless", root=stored / "home", env={"PYTHONPATH": stored}) as running:
+    env = running_first(SAME_STAMPS, stored)
+    with service(stored / "lossless", root=stored / "home", env=env) as running:
         assert np.abs(running.status(heat=True).heat).tolist() == [[1, 1]]
         *events, done = running.ask(greedy(TOKENS, 4))
     assert done.cached_tokens == len(TOKENS) - 1

@@ -15,12 +15,11 @@ from pyrite.shared.errors import PyriteError
 from pyrite.worker.backends.cpu import stand_in
 from pyrite.worker.kv.prefix_files import PrefixFiles
 from support import tiny, tiny_mlx, tiny_transformers
+from support.rounding import FLOAT32, SIXTEEN_BIT, tolerance_of
 from support.running import embedded
 
 BACKENDS = ("cpu", "mlx")
 SLOTS = 3  # of 32 experts or more
-FLOAT32 = 1e-4  # on logits whose standard deviation is about 1
-SIXTEEN_BIT = 0.2
 # deepseek_v4 has tests of its own.
 NAMES = [name for name in tiny.NAMES if name != "deepseek_v4"]
 CONVERSIONS = [
@@ -64,8 +63,7 @@ def check(folder, backend, expected, tolerance):
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("name", NAMES)
 def test_a_published_layout_matches_transformers(tiny_model, name, backend):
-    tolerance = SIXTEEN_BIT if name.endswith("16") else FLOAT32
-    check(tiny_model(name), backend, tiny.reference(name), tolerance)
+    check(tiny_model(name), backend, tiny.reference(name), tolerance_of(name))
 
 
 @pytest.fixture(scope="module")
@@ -83,6 +81,7 @@ def test_a_conversion_matches_stock_mlx_lm(conversions, name, form, backend):
     check(expected.folder, backend, expected, SIXTEEN_BIT if narrow else FLOAT32)
 
 
+@pytest.mark.cpu_only
 @pytest.mark.parametrize("name", NAMES)
 def test_lookahead_guesses_experts_and_nothing_takes_the_slow_path(tiny_model, name, monkeypatch):
     right, slow = [], set()

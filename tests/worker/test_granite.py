@@ -10,7 +10,7 @@ import pytest
 from pyrite.shared.events import Delta
 from pyrite.shared.requests import Chat, Generate, Sampling, Turn
 from support import tiny
-from support.running import answer, service, tight
+from support.running import answer, on_cpu, service, tight
 
 REFERENCE = tiny.real_granite()
 
@@ -47,6 +47,7 @@ def test_greedy_text_and_logprobs_agree_with_transformers(in_ram):
     assert np.mean(errors) <= REFERENCE.bf16_mean_error
 
 
+@pytest.mark.skipif(not on_cpu(), reason="Metal may round a matrix's pieces differently")
 def test_the_minimum_budget_gives_bit_identical_logprobs(granite, in_ram):
     with service(granite, tight(granite)) as running:
         assert logprobs(ask(running)) == logprobs(in_ram)

@@ -16,7 +16,7 @@ from pyrite.shared.events import Delta, Done, Event, Failure, Progress
 from pyrite.shared.protocol import upload, wire
 from pyrite.shared.requests import Chat, Generate, Raw, Sampling, Tokenize, Tool, Turn
 from support import tiny
-from support.running import answer, greedy, service, tight, wait_for
+from support.running import answer, greedy, on_cpu, service, tight, wait_for
 
 pytestmark = pytest.mark.skipif(not psutil.LINUX, reason="needs prlimit")
 
@@ -186,7 +186,9 @@ def test_a_prompt_that_is_sent_again_goes_on_inside_its_chunk(granite_service):
     wait_for(lambda: not granite_service.status().requests)
     again = granite_service.ask(request)
     assert next(e.done for e in again if isinstance(e, Progress) and not e.waiting) >= reached
-    assert answer(again) == answer(granite_service.ask(greedy(range(2000, 2400), 3, reuse=False)))
+    if on_cpu():  # in 16 bits, Metal's rounding could change a token
+        cold = granite_service.ask(greedy(range(2000, 2400), 3, reuse=False))
+        assert answer(again) == answer(cold)
 
 
 def test_a_worker_whose_fork_server_has_died_is_replaced(tiny_model):

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from pyrite.worker.engine.step import Step
+from support.rounding import FLOAT32
 from support.running import embedded
 
 TOKENS = random.Random(0).choices(range(10, 250), k=400)
@@ -46,4 +47,4 @@ def test_a_float32_model_gives_the_same_logits_cached_and_cold(tiny_model, name,
         for token in TOKENS[101:133]:
             runtime.forward([token], cache)
         cached = runtime.forward(TOKENS[133:150], cache)
-    assert abs(cached - cold).max() < 2e-5
+    assert abs(cached - cold).max() < (2e-5 if backend == "cpu" else FLOAT32)

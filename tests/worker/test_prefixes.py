@@ -15,7 +15,13 @@ MARK = 300
 
 @pytest.fixture(
     scope="module",
-    params=[("granite", "cpu"), ("granite", "mlx"), ("gpt_oss", "cpu"), ("qwen3_5_moe", "cpu")],
+    params=[
+        ("granite", "mlx"),
+        *(
+            pytest.param((name, "cpu"), marks=pytest.mark.cpu_only)
+            for name in ("granite", "gpt_oss", "qwen3_5_moe")
+        ),
+    ],
     ids="-".join,
 )
 def runtime(request, tiny_model):

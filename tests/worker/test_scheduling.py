@@ -13,7 +13,7 @@ from pyrite.shared.errors import PyriteError
 from pyrite.shared.events import Delta, Progress
 from pyrite.shared.requests import Generate, Raw
 from support import tiny
-from support.running import answer, greedy, service, tight, wait_for
+from support.running import answer, greedy, on_cpu, service, tight, wait_for
 
 
 def prompt(seed, length):
@@ -25,6 +25,10 @@ def cramped(tiny_model):
     """There is memory for one whole context, of 2,048 tokens."""
     with service(tiny_model("granite"), tight(tiny_model("granite"))) as running:
         yield running
+
+
+def deltas_of(events):
+    return [event for event in events if isinstance(event, Delta)]
 
 
 def at_once(running, requests):
@@ -65,10 +69,12 @@ def test_a_cancelled_prefill_keeps_its_finished_chunks(tiny_service):
     assert answer(again) == answer(tiny_service.ask(greedy(tokens[:1100], reuse=False)))
 
 
-def test_a_repeated_prompt_gives_the_same_bits(tiny_service):
+def test_a_repeated_prompt_gives_the_same_answer_and_on_the_cpu_the_same_bits(tiny_service):
     cold, warm = (tiny_service.ask(greedy(prompt(10, 150))) for _ in range(2))
     assert (cold[-1].cached_tokens, warm[-1].cached_tokens) == (0, 149)
-    assert [e for e in cold if isinstance(e, Delta)] == [e for e in warm if isinstance(e, Delta)]
+    assert answer(cold) == answer(warm)
+    if on_cpu():
+        assert deltas_of(cold) == deltas_of(warm)
 
 
 def test_a_prefix_that_concurrent_requests_share_is_computed_once(tiny_service):
@@ -81,14 +87,15 @@ def test_a_prefix_that_concurrent_requests_share_is_computed_once(tiny_service):
         assert answer(events) == answer(tiny_service.ask(cold))
 
 
+@pytest.mark.cpu_only
 def test_spare_memory_makes_chunks_longer_and_changes_no_bit(tiny_model):
     folder, results = tiny_model("deepseek_v2"), []
     planner = Planner(Index(folder), "cpu")
     for memory in planner.maximum(32768), planner.maximum(32768) - 1:
-        with service(folder, f"--memory={memory}", "--context=32768") as running:
+        with service(folder, f"--memory={memory}", "--context=32768", "--backend=cpu") as running:
             events = running.ask(greedy(prompt(11, 2100), 1))
             pool = running.status().pool
-            results.append((pool.hits + pool.misses, [e for e in events if isinstance(e, Delta)]))
+            results.append((pool.hits + pool.misses, deltas_of(events)))
             # Prompts that would fit one long pass still compute what they share only once.
             both = at_once(running, [greedy([*prompt(12, 900), last], 1) for last in (10, 11)])
             assert sum(events[-1].cached_tokens for events in both) == 900
@@ -134,8 +141,8 @@ def test_two_workers_share_one_pool_and_each_keeps_its_conversations(tiny_model)
     assert not any(process.is_running() for process in processes)
 
 
-def test_the_mlx_back_end_serves_the_same_answer(cramped, tiny_model):
-    request = greedy(prompt(8, 30))
-    with service(tiny_model("granite"), "--backend=mlx") as running:
-        assert running.status().backend == "mlx"
+def test_the_other_back_end_serves_the_same_answer(cramped, tiny_model):
+    request, other = greedy(prompt(8, 30)), "mlx" if on_cpu() else "cpu"
+    with service(tiny_model("granite"), f"--backend={other}") as running:
+        assert running.status().backend == other != cramped.status().backend
         assert answer(running.ask(request)) == answer(cramped.ask(request))

@@ -16,6 +16,7 @@ from pyrite.worker.backends.mlx.device import MlxDevice
 from pyrite.worker.engine.step import Feed, Step
 from support import tiny
 from support.headers import rewrite_header
+from support.rounding import assert_same_logits, tolerance_of
 from support.running import embedded, wait_for
 
 TOKENS = tiny.reference("granite").tokens[:24]
@@ -40,7 +41,10 @@ def test_logits_are_bit_identical_whatever_the_pool(tiny_model, name, backend):
     for options in ({"slots": 1}, {"slots": 7}, {"slots": 3, "stream_trunk": True}):
         with embedded(tiny_model(name), backend, **options) as (runtime, pool_server):
             assert bool(runtime.plan.streamed) == ("stream_trunk" in options)
-            np.testing.assert_array_equal(logits(runtime), expected)
+            if runtime.plan.streamed:  # which multiplies a matrix in pieces
+                assert_same_logits(logits(runtime), expected, backend, tolerance_of(name))
+            else:
+                np.testing.assert_array_equal(logits(runtime), expected)
             if options["slots"] == 7:
                 runtime.begin = partial(without_overlap, runtime.begin)
                 np.testing.assert_array_equal(logits(runtime), expected)
@@ -65,10 +69,11 @@ def test_every_header_length_gives_the_same_logits(tmp_path, backend):
         np.testing.assert_array_equal(results[-1], results[0])
 
 
+@pytest.mark.parametrize("backend", ["cpu", "mlx"])
 @pytest.mark.parametrize("name", ["granite_bf16", "qwen3_5_moe"])
-def test_a_batch_gives_each_sequence_its_own_logits_for_fewer_reads(tiny_model, name):
+def test_a_batch_gives_each_sequence_its_own_logits_for_fewer_reads(tiny_model, name, backend):
     prompts = [TOKENS[:9], TOKENS[3:20], TOKENS[7:12]]
-    with embedded(tiny_model(name), slots=2) as (runtime, pool_server):
+    with embedded(tiny_model(name), backend, slots=2) as (runtime, pool_server):
         alone = []
         for prompt in prompts:
             cache = runtime.new_cache()
@@ -83,12 +88,13 @@ def test_a_batch_gives_each_sequence_its_own_logits_for_fewer_reads(tiny_model, 
             )
             while (results := runtime.advance(run)) is None:
                 pass
-            np.testing.assert_array_equal(results, [each[step] for each in alone])
+            assert_same_logits(results, [each[step] for each in alone], backend, tolerance_of(name))
         assert pool_server.cache.misses - misses_alone < 0.8 * misses_alone
 
 
-def test_the_pool_shrinks_and_grows_under_a_running_model(tiny_model):
-    with embedded(tiny_model("granite"), slots=200) as (runtime, pool_server):
+@pytest.mark.parametrize("backend", ["cpu", "mlx"])
+def test_the_pool_shrinks_and_grows_under_a_running_model(tiny_model, backend):
+    with embedded(tiny_model("granite"), backend, slots=200) as (runtime, pool_server):
         expected = logits(runtime)
         slots = len(pool_server.cache.slots)
         runtime.pool.lease(runtime.plan.pool)  # it held pins, which must be recalled
@@ -99,9 +105,10 @@ def test_the_pool_shrinks_and_grows_under_a_running_model(tiny_model):
         np.testing.assert_array_equal(logits(runtime), expected)
 
 
-def test_a_failed_read_ends_the_pass_and_leaks_no_pin(tmp_path):
+@pytest.mark.parametrize("backend", ["cpu", "mlx"])
+def test_a_failed_read_ends_the_pass_and_leaks_no_pin(tmp_path, backend):
     file = tiny.build("granite", tmp_path) / "model.safetensors"
-    with embedded(tmp_path, slots=3) as (runtime, pool_server):
+    with embedded(tmp_path, backend, slots=3) as (runtime, pool_server):
         expected = logits(runtime)
         run = runtime.begin(Step("prefill", (Feed(runtime.new_cache(), TOKENS),)))
         runtime.advance(run)  # past the embedding, which the worker reads itself
@@ -114,24 +121,10 @@ def test_a_failed_read_ends_the_pass_and_leaks_no_pin(tmp_path):
         np.testing.assert_array_equal(logits(runtime), expected)
 
 
-@pytest.mark.skipif(mx.metal.is_available(), reason="Metal shares the pool by itself")
-def test_lazy_evaluation_never_reads_a_reused_slot(tiny_model, monkeypatch):
-    """The pool is backed by MLX's own arrays, which alias as adopted memory does on Metal."""
-    arrays = []
-
-    class AliasedSegment:
-        def __init__(self, size):
-            arrays.append(mx.zeros(size, mx.uint8))
-            self.number, self.memory = len(arrays) - 1, np.asarray(arrays[-1])
-
-        def close(self):
-            pass
-
-    with embedded(tiny_model("granite"), "mlx") as (runtime, _):
+def test_lazy_evaluation_never_reads_a_reused_slot(tiny_model):
+    with embedded(tiny_model("granite"), "mlx", zero_copy=True) as (runtime, _):
         expected = logits(runtime)
-    monkeypatch.setattr("pyrite.daemon.pool.memory.Segment", AliasedSegment)
-    with embedded(tiny_model("granite"), "mlx", slots=2) as (runtime, pool_server):
-        runtime.pool._segment = lambda _, number: arrays[pool_server.pool._segments[number].number]
+    with embedded(tiny_model("granite"), "mlx", slots=2, zero_copy=True) as (runtime, _):
         np.testing.assert_array_equal(logits(runtime), expected)
         runtime.trunk.settle = lambda: None  # releasing before evaluating must show
         assert not np.array_equal(logits(runtime), expected)

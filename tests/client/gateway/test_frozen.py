@@ -25,10 +25,8 @@ signal.signal(signal.SIGUSR2, spin)
 
 @pytest.fixture(scope="module")
 def service(tiny_model, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("site")
-    (folder / "sitecustomize.py").write_text(SPIN_ON_SIGNAL)
-    path = os.pathsep.join([str(folder), *filter(None, [os.environ.get("PYTHONPATH")])])
-    with running.service(tiny_model("granite_bf16"), env={"PYTHONPATH": path}) as service:
+    env = running.running_first(SPIN_ON_SIGNAL, tmp_path_factory.mktemp("site"))
+    with running.service(tiny_model("granite_bf16"), env=env) as service:
         yield service
 
 

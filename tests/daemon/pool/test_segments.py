@@ -4,6 +4,7 @@ import sys
 from pyrite.daemon.backends import choose_backend, sees_rewrites
 from pyrite.daemon.pool.segments import open_posix_memory
 from pyrite.shared.mapping import HUGE_PAGE, map_segment
+from support import as_mac
 
 PROBE = """
 import sys
@@ -32,4 +33,4 @@ def test_the_proof_tells_sharing_from_a_silent_copy():
 def test_mlx_falls_back_to_copying_without_metal():
     import mlx.core as mx
 
-    assert choose_backend("mlx") == ("mlx", mx.metal.is_available())
+    assert choose_backend("mlx") == ("mlx", mx.metal.is_available() or as_mac.pretending())

@@ -14,6 +14,7 @@ from pyrite.tools.doctor.forecast import Machine, forecast
 from pyrite.tools.lab.checkpoints import DEEPSEEK_V2_LITE
 from pyrite.tools.pack.packer import pack
 from support import tiny
+from support.running import planner_for
 
 MACHINE = Machine("cpu", True, disk_bytes_s=4.5e9, memory_bytes_s=100e9)
 
@@ -72,7 +73,7 @@ def test_it_reports_on_the_machine_and_a_model_that_is_only_a_config(tmp_path, m
 
     shutil.move(model / "elsewhere", model / "model.safetensors")
     (row,) = (line for line in doctor(model).stdout.splitlines() if line.startswith("as it is"))
-    smallest, planner = parse_size(row.split()[4]), Planner(Index(model), "cpu")
+    smallest, planner = parse_size(row.split()[4]), planner_for(model)
     assert planner.plan(smallest).memory < 1.02 * planner.minimum()
 
 

@@ -18,7 +18,8 @@ def timings(model, folder, *options):
     command = [*TOOLS, "timings", model, *options]
     result = subprocess.run(command, env=env, capture_output=True, text=True)
     homes = [(p.info["environ"] or {}).get("PYRITE_HOME") for p in psutil.process_iter(["environ"])]
-    assert not list(folder.iterdir()) and not any(str(folder) in home for home in homes if home)
+    assert set(os.listdir(folder)) <= {"mlx"}  # where MLX's CPU build keeps what it compiles
+    assert not any(str(folder) in home for home in homes if home)
     rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in result.stdout.splitlines()]
     return result, rows[2:]
 

@@ -12,6 +12,7 @@ from pyrite.shared.events import Done
 from pyrite.shared.requests import Generate, Raw
 from pyrite.tools.pack.packer import pack
 from support import tiny, tiny_mlx
+from support.rounding import SIXTEEN_BIT, assert_same_logits
 from support.running import embedded, service
 
 TOKENS = tiny_mlx.TOKENS[:12]
@@ -35,7 +36,8 @@ def error(actual, expected):
 @pytest.mark.parametrize("form", ["plain", "lossless"])
 def test_exact_forms_give_the_same_logits(tiny_model, tiny_pack, form, backend):
     expected = logits(tiny_model("granite_bf16"), backend)
-    np.testing.assert_array_equal(logits(tiny_pack("granite_bf16", form), backend), expected)
+    actual = logits(tiny_pack("granite_bf16", form), backend)
+    assert_same_logits(actual, expected, backend, SIXTEEN_BIT)
 
 
 @BACKENDS
@@ -43,7 +45,7 @@ def test_lossless_latent_attention_with_a_streamed_trunk(tmp_path, backend):
     source = tiny.build("deepseek_v2", tmp_path / "source", torch_dtype="bfloat16")
     pack(source, tmp_path / "out", "lossless")
     actual, expected = (logits(f, backend, stream_trunk=True) for f in (tmp_path / "out", source))
-    np.testing.assert_array_equal(actual, expected)
+    assert_same_logits(actual, expected, backend, SIXTEEN_BIT)
 
 
 @BACKENDS
@@ -55,6 +57,7 @@ def test_quantized_forms_stay_near_transformers(tiny_pack, form, tolerance, back
     assert error(actual, reference.logits[:12]) < tolerance
 
 
+@pytest.mark.cpu_only
 @pytest.mark.parametrize("name", [name for name in tiny.NAMES if name != "granite_bf16"])
 def test_every_family_packs_and_runs(tiny_pack, name):
     reference = tiny.reference(name)
@@ -68,6 +71,7 @@ def test_fp8_goes_down_to_four_bits(tiny_pack):
     assert error(logits(out, "cpu", reference.tokens[:12]), reference.logits[:12]) < 0.25
 
 
+@pytest.mark.cpu_only
 def test_mlx_conversions_pack_unchanged(tmp_path):
     # mlx-lm shifts Qwen3-Next's norms if it sees experts stored one by one, as a pack has them.
     cases = [("qwen3_next", "mixed"), ("nemotron_h", "mxfp4")]
@@ -94,6 +98,7 @@ def test_the_daemon_serves_a_pack_whose_source_is_gone(tmp_path):
         "model.norm.weight",
     ],
 )
+@pytest.mark.cpu_only
 def test_a_damaged_tensor_is_named(tiny_pack, tmp_path, name, stream_trunk):
     out = shutil.copytree(tiny_pack("granite_bf16", "lossless"), tmp_path / "out")
     tensor = Index(out).checkpoint.tensors[name]

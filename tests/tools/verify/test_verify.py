@@ -88,11 +88,11 @@ def test_mlx_conversions_pass(tmp_path):
 @pytest.mark.parametrize("name", ["deepseek_v2", "granite_bf16"])
 class TestFaults:
     def test_two_swapped_experts(self, tiny_model, monkeypatch, name):
-        def run(self, x, indices, residual, original=StreamingMoE.run):
+        def run(self, step, x, indices, residual, original=StreamingMoE.run):
             if self.is_last:
-                (chosen,) = self._backend.to_numpy(indices)
-                indices = self._backend.array(np.where(chosen < 2, 1 - chosen.astype(int), chosen))
-            return original(self, x, indices, residual)
+                (chosen,) = self._trunk.to_numpy(indices)
+                indices = self._trunk.array(np.where(chosen < 2, 1 - chosen.astype(int), chosen))
+            return original(self, step, x, indices, residual)
 
         monkeypatch.setattr(StreamingMoE, "run", run)
         found = failures(verify(tiny_model(name)))
@@ -102,8 +102,8 @@ class TestFaults:
     def test_one_read_from_a_wrong_slot(self, tiny_model, monkeypatch, name):
         earlier = []
 
-        def bind(self, block, original=PoolClient._bind):
-            earlier.append(original(self, block))
+        def bind(self, device, block, original=PoolClient._bind):
+            earlier.append(original(self, device, block))
             return earlier[-2 if len(earlier) == 5 else -1]
 
         monkeypatch.setattr(PoolClient, "_bind", bind)

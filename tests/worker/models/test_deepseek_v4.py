@@ -37,6 +37,7 @@ def assert_matches(logits, start=0):
 
 
 @pytest.mark.parametrize("sizes", [[300], [128, 128, 44], [7] * 42, UNEVEN, [1] * 300])
+@pytest.mark.cpu_only
 def test_the_cpu_matches_transformers_without_the_slow_path(cpu, sizes, monkeypatch):
     monkeypatch.setattr(stand_in, "through_mlx", lambda native, *_: pytest.fail(str(native)))
     assert_matches(run(cpu, sizes))
@@ -48,10 +49,12 @@ def test_mlx_matches_transformers_with_the_trunk_streaming(tiny_model, sizes):
         assert_matches(run(runtime, sizes))
 
 
+@pytest.mark.cpu_only
 def test_the_bulk_kernels_keep_float32_with_fp8_and_fp4_weights(cpu):
     assert_matches(run(cpu, [300], bulk=True))
 
 
+@pytest.mark.cpu_only
 def test_pieces_that_straddle_output_groups_give_identical_logits(tmp_path):
     folder = tiny.build("deepseek_v4", tmp_path, o_lora_rank=512, moe_intermediate_size=256)
     with embedded(folder) as (runtime, _):
