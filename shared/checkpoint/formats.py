@@ -36,7 +36,7 @@ class Format(Struct, frozen=True, kw_only=True):
 
     @classmethod
     def recognise(cls, path: str, tensors: Tensors, config: Config) -> "Found | None":
-        """None if the tensors are in another format. `describe` checks them against `parts`."""
+        """None leaves the tensors to later formats, and an error refuses them. See `describe`."""
         raise NotImplementedError
 
     def parts(self, rows: int, cols: int) -> dict[str, Part]:

@@ -38,7 +38,7 @@ from pyrite.worker.backends.cpu.jit.vectors import (
 E2M1 = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0]
 
 # Gives a step of a row's weights, from a column and the number that are left, as vectors of any
-# float. Steps must be taken in order.
+# float. Steps must be taken in order. If a row can end within one, pass that number to `load`.
 Row = Callable[[Index, Index], list[Value]]
 # Adds such a step, times the same step of each token, to that token's total.
 Adder = Callable[[Index, Index, list[Variable]], None]
