@@ -8,6 +8,7 @@ import click
 from click.shell_completion import CompletionItem
 
 from pyrite.shared.errors import PyriteError
+from pyrite.shared.service.home import Home
 from pyrite.shared.terminal.command import SERVICE_OPTIONS, Commands, echo, service_options
 
 _LATEST = 20  # chats that are listed or completed
@@ -17,7 +18,6 @@ _FAILING = 3  # the exit status of `status`, where 1 means that nothing answers
 def _chat_ids(ctx: click.Context, param: click.Parameter, typed: str) -> list[CompletionItem]:
     """zsh and fish show each id with its question."""
     from pyrite.client.terminal.saved import newest_first, title
-    from pyrite.shared.service.home import Home
 
     home = Home.default()
     ids = [path.stem for _, path in newest_first(home) if path.stem.isprintable()]
@@ -104,7 +104,6 @@ def chats(everything: bool) -> None:
     import time
 
     from pyrite.client.terminal.saved import newest_first, title
-    from pyrite.shared.service.home import Home
 
     home = Home.default()
     found = newest_first(home)
@@ -126,7 +125,6 @@ def delete(ids: tuple[str, ...], everything: bool) -> None:
     """Delete saved chats, and their KV caches."""
     from pyrite.client.terminal.kv_caches import forget
     from pyrite.client.terminal.saved import find, newest_first, remove
-    from pyrite.shared.service.home import Home
 
     if bool(ids) == everything:
         raise PyriteError("Give either ids from `pyrite-client chats`, or --all.")
@@ -142,7 +140,6 @@ def delete(ids: tuple[str, ...], everything: bool) -> None:
 def cache(clear: bool) -> None:
     """Show the KV caches on disk, which hold recent prompts."""
     from pyrite.client.terminal.kv_caches import describe, forget
-    from pyrite.shared.service.home import Home
 
     if clear:
         forget(Home.default())
@@ -196,7 +193,6 @@ def status(as_json: bool) -> None:
 
     from pyrite.client.connection import get_status
     from pyrite.client.terminal.report import describe
-    from pyrite.shared.service.home import Home
     from pyrite.shared.terminal.spinner import Spinner
 
     home = Home.default()
@@ -217,7 +213,6 @@ def status(as_json: bool) -> None:
 def top(svg: Path | None) -> None:
     """Watch the pool, the disk and the requests. Press q to leave."""
     from pyrite.client.terminal.top import save_picture, watch
-    from pyrite.shared.service.home import Home
 
     if svg:
         save_picture(Home.default(), svg)
@@ -231,7 +226,6 @@ def top(svg: Path | None) -> None:
 def logs(follow: bool, lines: int) -> None:
     """Show the service's log."""
     from pyrite.client.terminal.logs import tail
-    from pyrite.shared.service.home import Home
 
     for text in tail(Home.default().log, lines, follow):
         echo(text, nl=False)

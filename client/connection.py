@@ -10,22 +10,15 @@ import zmq
 
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.events import Done, Event, Failure, Forgotten, Tokens
+from pyrite.shared.protocol import upload
 from pyrite.shared.protocol.status import Status
-from pyrite.shared.protocol.upload import (
-    MAX_REQUEST_BYTES,
-    SMALL_BYTES,
-    Proceed,
-    Upload,
-    Waiting,
-    prompt_marks,
-)
 from pyrite.shared.protocol.wire import decode, encode, open_socket
 from pyrite.shared.requests import Generate, GetStatus, Request, Tokenize
 from pyrite.shared.service.home import Home
 from pyrite.shared.service.lock import daemon_pid
 
 Answer = Event | Status
-_Received = Answer | Proceed | Waiting
+_Received = Answer | upload.Proceed | upload.Waiting
 
 PATIENCE_SECONDS = 5.0  # to reach the daemon, and for what it answers by itself
 _FROZEN_MS = 20_000  # of unanswered pings in the middle of a request
@@ -79,7 +72,7 @@ def get_status(home: Home, heat: bool = False) -> Status:
 
 def too_long() -> PyriteError:
     """An overflow of the context, because that is what makes an agent shorten its history."""
-    size = f"its text and tools are over {MAX_REQUEST_BYTES >> 20} MiB"
+    size = f"its text and tools are over {upload.MAX_REQUEST_BYTES >> 20} MiB"
     return PyriteError(f"The prompt is too long: {size}. Shorten it.", "context_length")
 
 
@@ -104,11 +97,12 @@ class _Exchange:
 
     def __init__(self, request: Request, home: Home) -> None:
         frame = encode(request)
-        if len(frame) > MAX_REQUEST_BYTES:
+        if len(frame) > upload.MAX_REQUEST_BYTES:
             raise too_long()
         self._unsent = b""
-        if len(frame) > SMALL_BYTES and isinstance(request, Generate | Tokenize):
-            self._unsent, frame = frame, encode(Upload(len(frame), prompt_marks(request.prompt)))
+        if len(frame) > upload.SMALL_BYTES and isinstance(request, Generate | Tokenize):
+            marks = upload.prompt_marks(request.prompt)
+            self._unsent, frame = frame, encode(upload.Upload(len(frame), marks))
         address = home.address("clients")
         self.ended = False
         self._home = home
@@ -154,10 +148,10 @@ class _Exchange:
     def _receive(self) -> Answer:
         while True:
             message = decode(self._socket.recv(zmq.DONTWAIT), _Received)
-            if isinstance(message, Proceed):
+            if isinstance(message, upload.Proceed):
                 self._socket.send(self._unsent)
                 self._unsent = b""
-            elif not isinstance(message, Waiting):
+            elif not isinstance(message, upload.Waiting):
                 return message
 
     def _watch(self) -> None:

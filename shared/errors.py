@@ -1,5 +1,7 @@
 """The one exception that users see."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Literal
 
 from pyrite.shared.terminal.printable import printable
@@ -20,3 +22,13 @@ class PyriteError(Exception):
     def __init__(self, message: str, code: Code = "invalid") -> None:
         super().__init__(printable(message))  # it may quote a template or a file name
         self.code: Code = code
+
+
+@contextmanager
+def explaining(verb: str, path: object = None, fix: str = "") -> Iterator[None]:
+    """Turn an `OSError` into one line. Without a `path`, it names the file that failed."""
+    try:
+        yield
+    except OSError as error:
+        cause = f"Cannot {verb} {path or error.filename}: {error.strerror}."
+        raise PyriteError(f"{cause} {fix}".rstrip()) from error

@@ -19,7 +19,6 @@ from pyrite.client.gateway.guard import guards
 from pyrite.client.gateway.http_connection import Accounting
 from pyrite.client.gateway.intake import read
 from pyrite.client.gateway.memory.accounts import Ledger
-from pyrite.client.gateway.metrics import Metrics
 from pyrite.client.gateway.protocols.body import Body, refuse_unsupported
 from pyrite.client.gateway.protocols.chat import ChatBody, ChatReply
 from pyrite.client.gateway.protocols.completions import CompletionBody, CompletionReply
@@ -59,9 +58,8 @@ def build_app(service: Upstream, settings: Settings, ledger: Ledger) -> Starlett
         Route("/metrics", api.scrape),
         Route("/", api.health),  # Claude Code probes it
     ]
-    handlers: dict[Any, Any] = dict.fromkeys(
-        (PyriteError, HTTPException, ClientDisconnect, Exception), _refuse
-    )
+    failures = (PyriteError, HTTPException, ClientDisconnect, Exception)
+    handlers: dict[Any, Any] = dict.fromkeys(failures, _refuse)
     middleware = [*guards(settings), Middleware(Accounting, ledger)]
     return Starlette(routes=routes, middleware=middleware, exception_handlers=handlers)
 
@@ -69,7 +67,6 @@ def build_app(service: Upstream, settings: Settings, ledger: Ledger) -> Starlett
 class Endpoints:
     def __init__(self, service: Upstream) -> None:
         self.service = service
-        self.metrics = Metrics()
 
     async def generate(
         self, kind: type[B], reply: type[ProtocolReply[B]], request: Request
@@ -81,7 +78,7 @@ class Endpoints:
             return Exchange(body.request(), self.service.home), reply(body, model)
 
         exchange, answer = await read(request, translate)
-        return Relay(exchange, answer, self.metrics, self.service.stopping)
+        return Relay(exchange, answer, self.service)
 
     async def count_tokens(self, request: Request) -> Response:
         def translate(fields: Json) -> Exchange:
@@ -112,7 +109,7 @@ class Endpoints:
         return JSONResponse({"status": status.state}, 503)
 
     async def scrape(self, request: Request) -> Response:
-        text = self.metrics.render(await self.service.status())
+        text = self.service.metrics.render(await self.service.status())
         return Response(text, media_type=CONTENT_TYPE_LATEST)
 
     async def _card(self) -> Json:

@@ -1,7 +1,5 @@
 """Failures, in the shape and the words that each protocol's clients look for."""
 
-from collections.abc import Mapping
-
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
@@ -10,14 +8,7 @@ from pyrite.shared.errors import PyriteError
 
 Error = PyriteError | HTTPException
 
-STATUS = {
-    "invalid": 400,
-    "context_length": 400,
-    "busy": 429,
-    "unavailable": 503,
-    "storage": 500,
-    "internal": 500,
-}
+STATUS = {"invalid": 400, "context_length": 400, "busy": 429, "unavailable": 503}
 TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -29,7 +20,7 @@ OPENAI_CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded"}
 
 
 def status_of(error: Error) -> int:
-    return STATUS[error.code] if isinstance(error, PyriteError) else error.status_code
+    return STATUS.get(error.code, 500) if isinstance(error, PyriteError) else error.status_code
 
 
 def error_body(path: str, error: Error) -> Json:
@@ -55,9 +46,6 @@ def error_body(path: str, error: Error) -> Json:
 
 def error_response(path: str, error: Error) -> JSONResponse:
     status = status_of(error)
-    headers: Mapping[str, str] | None = None
-    if isinstance(error, HTTPException):
-        headers = error.headers
-    elif status in (429, 503):
-        headers = {"Retry-After": "2"}
+    retry = {"Retry-After": "2"} if status in (429, 503) else None
+    headers = error.headers if isinstance(error, HTTPException) else retry
     return JSONResponse(error_body(path, error), status, headers)

@@ -1,16 +1,10 @@
 """Prometheus metrics: the gateway's own counts, and the daemon's status at each scrape."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import msgspec
-from prometheus_client import (
-    CollectorRegistry,
-    Counter,
-    Histogram,
-    Metric,
-    disable_created_metrics,
-    generate_latest,
-)
+from prometheus_client import Counter, Histogram, Metric, disable_created_metrics, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from pyrite.shared.events import Done
@@ -20,23 +14,15 @@ BUCKETS = (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
 
 
 class Metrics:
+    _status: Status  # of the scrape that is being rendered
+
     def __init__(self) -> None:
         disable_created_metrics()
-        self._status: Status | None = None
-        self._registry = registry = CollectorRegistry()
-        registry.register(self)
-        self._requests = Counter(
-            "pyrite_http_requests", "Generations", ["route", "outcome"], registry=registry
-        )
-        self._tokens = Counter(
-            "pyrite_http_tokens", "Tokens of finished generations", ["kind"], registry=registry
-        )
-        self._first_token = Histogram(
-            "pyrite_http_first_token_seconds",
-            "Time in the queue and in prefill",
-            buckets=BUCKETS,
-            registry=registry,
-        )
+        counter = partial(Counter, registry=None)  # `collect` stands in for a registry
+        self._requests = counter("pyrite_http_requests", "Generations", ["route", "outcome"])
+        self._tokens = counter("pyrite_http_tokens", "Tokens of finished generations", ["kind"])
+        name, meaning = "pyrite_http_first_token_seconds", "Time in the queue and in prefill"
+        self._first_token = Histogram(name, meaning, buckets=BUCKETS, registry=None)
 
     def count(self, route: str, outcome: str) -> None:
         self._requests.labels(route, outcome).inc()
@@ -49,11 +35,10 @@ class Metrics:
 
     def render(self, status: Status) -> bytes:
         self._status = status
-        return generate_latest(self._registry)
+        return generate_latest(self)
 
     def collect(self) -> Iterator[Metric]:
-        if (status := self._status) is None:
-            return
+        status = self._status
         pool, workers = status.pool, status.workers
         gauges = [
             ("ready", "1 if a request would be served", status.state == "ready"),
@@ -78,3 +63,5 @@ class Metrics:
         for use, size in msgspec.structs.asdict(status.budget).items():
             memory.add_metric([use], size)
         yield memory
+        for own in (self._requests, self._tokens, self._first_token):
+            yield from own.collect()

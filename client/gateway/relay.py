@@ -16,9 +16,8 @@ from pyrite.client.gateway.encoding import gathered, pieces
 from pyrite.client.gateway.errors import error_body, error_response
 from pyrite.client.gateway.http_connection import PIECE_BYTES
 from pyrite.client.gateway.memory.spool import Spool
-from pyrite.client.gateway.metrics import Metrics
 from pyrite.client.gateway.protocols.reply import ProtocolReply
-from pyrite.client.gateway.upstream import Exchange
+from pyrite.client.gateway.upstream import Exchange, Upstream
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.events import Accepted, Delta, Done
 from pyrite.shared.sizes import MiB, round_up
@@ -35,15 +34,8 @@ STREAM_HEADERS = [
 class Relay(Response):
     """Holds the headers back until the request is accepted, so that a refusal is a real status."""
 
-    def __init__(
-        self,
-        exchange: Exchange,
-        reply: ProtocolReply[Any],
-        metrics: Metrics,
-        stopping: asyncio.Event,
-    ) -> None:
-        self._exchange, self._reply, self._metrics = exchange, reply, metrics
-        self._stopping = stopping
+    def __init__(self, exchange: Exchange, reply: ProtocolReply[Any], service: Upstream) -> None:
+        self._exchange, self._reply, self._service = exchange, reply, service
         self._streaming = self._gone = False
         # What has come from the service and has not been sent on yet.
         self._accepted: Accepted | None = None
@@ -72,7 +64,7 @@ class Relay(Response):
                 task.cancel()
             # A cancelled task lives on for a moment. The answer must not outlive its account.
             del self._reply, self._backlog
-        self._metrics.count(scope["path"], outcome)
+        self._service.metrics.count(scope["path"], outcome)
 
     async def _send_whole(self, send: Send) -> None:
         while not isinstance(event := await self._next(), Done):
@@ -144,7 +136,7 @@ class Relay(Response):
                     elif isinstance(event, Delta):
                         self._backlog.put(event)
                     elif isinstance(event, Done):
-                        self._metrics.observe(event, time.monotonic() - began)
+                        self._service.metrics.observe(event, time.monotonic() - began)
                         return self._end(event)
                     self._news.set()
                     await self._book()
@@ -158,7 +150,7 @@ class Relay(Response):
         self._end(ClientDisconnect())
 
     async def _watch_shutdown(self) -> None:
-        await self._stopping.wait()
+        await self._service.stopping.wait()
         self._end(PyriteError("The service is stopping. Start it and try again.", "unavailable"))
 
     def _nbytes(self) -> int:

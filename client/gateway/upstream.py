@@ -8,6 +8,7 @@ from pathlib import PurePath
 from pyrite.client.connection import Answer, astream, too_long
 from pyrite.client.gateway.memory.accounts import Account, Ledger
 from pyrite.client.gateway.memory.estimates import size_of
+from pyrite.client.gateway.metrics import Metrics
 from pyrite.shared.events import Tokens
 from pyrite.shared.protocol.status import Status
 from pyrite.shared.protocol.upload import MAX_REQUEST_BYTES
@@ -51,6 +52,7 @@ class Exchange:
 class Upstream:
     def __init__(self, home: Home, ledger: Ledger) -> None:
         self.home = home
+        self.metrics = Metrics()
         self.stopping = asyncio.Event()
         self._asking: asyncio.Task[Status] | None = None
         self._latest: Status | None = None

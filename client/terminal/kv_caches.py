@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from pyrite.client.connection import stream
 from pyrite.client.terminal.saved import newest_first, title
-from pyrite.shared.errors import PyriteError
+from pyrite.shared.errors import PyriteError, explaining
 from pyrite.shared.requests import Forget
 from pyrite.shared.service.home import Home
 from pyrite.shared.service.kv_folder import KVFolder, owner
@@ -23,13 +23,8 @@ def forget(home: Home, chats: Collection[str] = ()) -> None:
             for chat in chats or [""]:
                 _drop_from_memory(home, chat)
     finally:
-        try:
+        with explaining("delete", fix="Mend that, then run `pyrite-client cache --clear`."):
             KVFolder(home.prefixes).purge(chats)
-        except OSError as error:
-            raise PyriteError(
-                f"Cannot delete {error.filename}: {error.strerror}. "
-                "Mend that, then run `pyrite-client cache --clear`."
-            ) from error
 
 
 def describe(home: Home) -> str:

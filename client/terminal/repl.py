@@ -28,6 +28,7 @@ Ctrl-C      stop the answer            /exit   leave (or Ctrl-D)"""
 _HISTORY_CHATS = 50
 _REPLAYED_TURNS = 6
 _REPLAYED_LINES = 8  # of a question, which may hold a whole file that was piped in
+_KEYS = KeyBindings()
 
 
 def converse(talk: Talk, model: str, service: Flags) -> None:
@@ -35,7 +36,7 @@ def converse(talk: Talk, model: str, service: Flags) -> None:
     session: PromptSession[str] = PromptSession(
         [("bold ansiyellow", "> ")],
         history=_history(talk.client.home),
-        key_bindings=_keys(),
+        key_bindings=_KEYS,
         prompt_continuation="  ",
     )
     note(f"{model} · /help for keys and commands")
@@ -116,20 +117,16 @@ def _history(home: Home) -> InMemoryHistory:
     return InMemoryHistory(questions)
 
 
-def _keys() -> KeyBindings:
-    keys = KeyBindings()
+@_KEYS.add("escape", "enter")
+def _new_line(event: KeyPressEvent) -> None:
+    event.current_buffer.insert_text("\n")
 
-    @keys.add("escape", "enter")
-    def new_line(event: KeyPressEvent) -> None:
-        event.current_buffer.insert_text("\n")
 
-    @keys.add("enter", filter=~is_searching)
-    def send(event: KeyPressEvent) -> None:
-        buffer = event.current_buffer
-        if buffer.document.text_before_cursor.endswith("\\"):
-            buffer.delete_before_cursor()
-            buffer.insert_text("\n")
-        else:
-            buffer.validate_and_handle()
-
-    return keys
+@_KEYS.add("enter", filter=~is_searching)
+def _send(event: KeyPressEvent) -> None:
+    buffer = event.current_buffer
+    if buffer.document.text_before_cursor.endswith("\\"):
+        buffer.delete_before_cursor()
+        buffer.insert_text("\n")
+    else:
+        buffer.validate_and_handle()

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import msgspec
 
-from pyrite.shared.errors import PyriteError
+from pyrite.shared.errors import PyriteError, explaining
 from pyrite.shared.files import drafts, write_private
 from pyrite.shared.requests import Turn
 from pyrite.shared.service.home import Home
@@ -124,13 +124,10 @@ def find(home: Home, id: str) -> Path:
 
 def remove(home: Home, paths: Collection[Path]) -> None:
     folder = home.folder("chats")
-    try:
-        with _locked(folder):
-            # Nobody writes while the lock is held, so every draft is one that a crash left.
-            for path in (*paths, *drafts(folder, "*.json")):
-                path.unlink(missing_ok=True)
-    except OSError as error:
-        raise PyriteError(f"Cannot delete {error.filename}: {error.strerror}.") from error
+    with explaining("delete"), _locked(folder):
+        # Nobody writes while the lock is held, so every draft is one that a crash left.
+        for path in (*paths, *drafts(folder, "*.json")):
+            path.unlink(missing_ok=True)
 
 
 def _new_id() -> str:

@@ -20,7 +20,7 @@ from rich.text import Text
 
 from pyrite.client.connection import get_status
 from pyrite.client.terminal.report import duration, shares
-from pyrite.shared.errors import PyriteError
+from pyrite.shared.errors import PyriteError, explaining
 from pyrite.shared.protocol.status import Budget, Status
 from pyrite.shared.service.home import Home
 from pyrite.shared.sizes import format_size
@@ -67,10 +67,8 @@ def save_picture(home: Home, path: Path) -> None:
     with open(os.devnull, "w") as nowhere:
         console = Console(file=nowhere, record=True, width=100, height=40, color_system="truecolor")
         console.print(_one_frame(home, console))
-    try:
+    with explaining("write", path):
         console.save_svg(str(path), title="pyrite-client top")
-    except OSError as error:
-        raise PyriteError(f"Cannot write {path}: {error.strerror}.") from error
 
 
 def frame(then: Status, now: Status, console: Console) -> RenderableType:
@@ -110,14 +108,11 @@ def heat_map(heat: list[list[float]], width: int, height: int, plain: bool = Fal
     experts = max(map(len, heat))
     hottest = max(1e-9, *map(max, heat))
     across, down = -(-experts // width), -(-len(heat) // (2 * height))
+    bands = [heat[y : y + down] for y in range(0, len(heat), down)]
+    spans = [slice(x, x + across) for x in range(0, experts, across)]
     grid = [
-        [
-            _color(
-                [value for layer in heat[y : y + down] for value in layer[x : x + across]], hottest
-            )
-            for x in range(0, experts, across)
-        ]
-        for y in range(0, len(heat), down)
+        [_color([value for layer in band for value in layer[span]], hottest) for span in spans]
+        for band in bands
     ]
     cell = max(1, min(4, width // experts))
     lines = []

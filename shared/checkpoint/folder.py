@@ -48,14 +48,17 @@ class Manifest(msgspec.Struct):
 class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.manifest = manifest = _manifest(folder)
+        self.manifest = _manifest(folder)
         self.config = read_config(folder)
         self.files: list[File] = []
         self.tensors: dict[str, Tensor] = {}
         for path in _shards(folder):
             self._add(path)
-        if manifest:
-            self._add_checksums(manifest)
+        if self.manifest:
+            checksums = self.manifest.checksums
+            if missing := checksums.keys() - self.tensors.keys():
+                raise PyriteError(f"The pack {folder} lacks {min(missing)}. Copy it again.")
+            self.tensors = {n: self.tensors[n]._replace(checksum=c) for n, c in checksums.items()}
 
     @property
     def fingerprint(self) -> str:
@@ -82,14 +85,6 @@ class Checkpoint:
                 f"{path} is truncated or damaged: {error}. Delete it and download the model again."
             ) from error
         self.files.append(file)
-
-    def _add_checksums(self, manifest: Manifest) -> None:
-        if missing := manifest.checksums.keys() - self.tensors.keys():
-            raise PyriteError(f"The pack {self.folder} lacks {min(missing)}. Copy it again.")
-        self.tensors = {
-            name: self.tensors[name]._replace(checksum=checksum)
-            for name, checksum in manifest.checksums.items()
-        }
 
 
 def _manifest(folder: Path) -> Manifest | None:

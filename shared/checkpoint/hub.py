@@ -53,9 +53,7 @@ def fetch_config(name: str) -> dict[str, Any]:
 def fetch_model(name: str) -> Path:
     """The folder that holds a model. What is already on disk needs no network."""
     name = canonical_name(name)
-    if os.path.isabs(name):
-        return _folder(name)
-    return find_model(name) or _download(name)
+    return _folder(name) if os.path.isabs(name) else find_model(name) or _download(name)
 
 
 def find_model(name: str) -> Path | None:
@@ -107,9 +105,8 @@ def _is_whole(folder: Path) -> bool:
 
 
 def _weight_map(folder: Path) -> dict[str, str]:
-    return (
-        read_json(folder / INDEX, dict).get("weight_map", {}) if (folder / INDEX).is_file() else {}
-    )
+    index = folder / INDEX
+    return read_json(index, dict).get("weight_map", {}) if index.is_file() else {}
 
 
 def _shards(weight_map: dict[str, str]) -> list[str]:
@@ -140,7 +137,13 @@ def _download(name: str) -> Path:
                 raise PyriteError(f"{name} has no {file}. Choose a copy of the model that has it.")
         planned = download(allow_patterns=list(map(escape, shards)), dry_run=True)
         needed = sum(file.file_size for file in planned if file.will_download)
-        _check_disk(name, folder, needed)
+        free = shutil.disk_usage(folder).free
+        if needed and needed + _SPARE_BYTES > free:
+            raise PyriteError(
+                f"{name} needs {format_size(needed + _SPARE_BYTES)} of disk and "
+                f"{folder.parents[2]} has {format_size(free)} free. "
+                "Make room, or set HF_HOME to a folder on another disk."
+            )
         download(allow_patterns=_TEXT_FILES)
     print(f"Downloading {name} ({format_size(needed)})", file=sys.stderr, flush=True)
     # The weights come last, so that a snapshot with all of them is whole. They come on this
@@ -161,15 +164,6 @@ def _bar(label: str) -> type:
             super().__init__(**options | {"desc": label, "leave": False})
 
     return Bar
-
-
-def _check_disk(name: str, folder: Path, needed: int) -> None:
-    free = shutil.disk_usage(folder).free
-    if needed and needed + _SPARE_BYTES > free:
-        raise PyriteError(
-            f"{name} needs {format_size(needed + _SPARE_BYTES)} of disk and {folder.parents[2]} "
-            f"has {format_size(free)} free. Make room, or set HF_HOME to a folder on another disk."
-        )
 
 
 @contextmanager

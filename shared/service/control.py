@@ -10,13 +10,8 @@ from typing import Any, Literal
 
 import msgspec
 
-from pyrite.shared.checkpoint.hub import (
-    canonical_name,
-    downloaded_models,
-    fetch_config,
-    fetch_model,
-)
-from pyrite.shared.errors import PyriteError
+from pyrite.shared.checkpoint import hub
+from pyrite.shared.errors import PyriteError, explaining
 from pyrite.shared.files import write_private
 from pyrite.shared.service import processes
 from pyrite.shared.service.home import Home
@@ -46,11 +41,11 @@ def prepare(home: Home, flags: Flags) -> str:
     if not model:
         raise PyriteError(
             "No model is chosen yet. Add --model with a folder or a Hugging Face id, "
-            f"such as {next(iter(downloaded_models()), _SMALL_MODEL)}."
+            f"such as {next(iter(hub.downloaded_models()), _SMALL_MODEL)}."
         )
-    fetch_model(model)
-    ModelSpec(fetch_config(model))
-    return canonical_name(model)
+    hub.fetch_model(model)
+    ModelSpec(hub.fetch_config(model))
+    return hub.canonical_name(model)
 
 
 def check(home: Home, flags: Flags) -> str:
@@ -67,17 +62,17 @@ def check(home: Home, flags: Flags) -> str:
 def canonical_flags(flags: Flags) -> Flags:
     """The flags that were given, in a form that means the same to another process."""
     given = check_flags(flags)
-    return given | {"model": canonical_name(given["model"])} if "model" in given else given
+    return given | {"model": hub.canonical_name(given["model"])} if "model" in given else given
 
 
 def installed(home: Home) -> Installed | None:
     if not manager_for(home).path.exists():
         return None
     try:
-        return msgspec.json.decode(_record(home).read_bytes(), type=Installed)
+        return msgspec.json.decode(home.installed.read_bytes(), type=Installed)
     except (OSError, msgspec.DecodeError) as error:
         raise PyriteError(
-            f"Cannot read {_record(home)}. Run `pyrite-daemon uninstall`, then install again."
+            f"Cannot read {home.installed}. Run `pyrite-daemon uninstall`, then install again."
         ) from error
 
 
@@ -121,7 +116,7 @@ def uninstall(home: Home) -> bool:
         return False
     stop(home)
     manager.remove()
-    _record(home).unlink(missing_ok=True)
+    home.installed.unlink(missing_ok=True)
     return True
 
 
@@ -157,7 +152,7 @@ def _launch_managed(home: Home, wanted: Installed, ready: Callable[[], bool]) ->
     manager = manager_for(home)
     command = [*_command(wanted.flags), "--managed"]
     files = {
-        _record(home): msgspec.json.encode(wanted),
+        home.installed: msgspec.json.encode(wanted),
         manager.path: manager.define(command, wanted.environment),
     }
     before = {path: path.read_bytes() for path in files if path.exists()}
@@ -174,17 +169,15 @@ def _launch_managed(home: Home, wanted: Installed, ready: Callable[[], bool]) ->
             _write(before)
         else:
             manager.remove()
-            _record(home).unlink(missing_ok=True)
+            home.installed.unlink(missing_ok=True)
         raise
 
 
 def _write(files: dict[Path, bytes]) -> None:
     for path, data in files.items():
-        try:
+        with explaining("write", path):
             path.parent.mkdir(parents=True, exist_ok=True)
             write_private(path, data)
-        except OSError as error:
-            raise PyriteError(f"Cannot write {path}: {error.strerror}.") from error
 
 
 def _wait(ready: Callable[[], bool], alive: Callable[[], bool], outputs: dict[Path, int]) -> None:
@@ -214,10 +207,6 @@ def _last_error(output: bytes) -> str:
 
 def _changed(path: Path) -> int | None:
     return path.stat().st_mtime_ns if path.exists() else None
-
-
-def _record(home: Home) -> Path:
-    return home.root / "installed.json"
 
 
 def _command(flags: Flags, verb: str = "run") -> list[str]:

@@ -3,42 +3,30 @@
 import hashlib
 import os
 import stat
-from dataclasses import dataclass
 from pathlib import Path
 
-import platformdirs
-
-from pyrite.shared.errors import PyriteError
+from pyrite.shared.errors import explaining
 
 MAX_SOCKET_PATH = 103  # macOS's limit, applied everywhere
 
 
-@dataclass(frozen=True)
 class Home:
-    root: Path
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.settings = root / "settings.toml"
+        self.last_start = root / "last.json"
+        self.installed = root / "installed.json"
+        self.prefixes = root / "prefixes"
+        # The daemon holds `flock` on this file while it runs, and writes its pid there.
+        self.lock = root / "run" / "daemon.lock"
 
     @classmethod
     def default(cls) -> "Home":
         """`PYRITE_HOME`, or the system's folder for a user's application data."""
+        import platformdirs  # slow to import, and help has no use for it
+
         root = os.environ.get("PYRITE_HOME") or platformdirs.user_data_path("pyrite")
         return cls(Path(root).expanduser().resolve())
-
-    @property
-    def settings(self) -> Path:
-        return self.root / "settings.toml"
-
-    @property
-    def last_start(self) -> Path:
-        return self.root / "last.json"
-
-    @property
-    def lock(self) -> Path:
-        """The daemon holds `flock` on this file while it runs, and writes its pid there."""
-        return self.root / "run" / "daemon.lock"
-
-    @property
-    def prefixes(self) -> Path:
-        return self.root / "prefixes"
 
     @property
     def log(self) -> Path:
@@ -65,14 +53,10 @@ class Home:
 
 
 def _private(folder: Path) -> Path:
-    try:
+    with explaining("use", folder, "Set PYRITE_HOME to a folder of your own."):
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         if folder.lstat().st_uid != os.getuid():
             raise PermissionError(0, "It belongs to another user")
         if stat.S_IMODE(folder.stat().st_mode) != 0o700:
             folder.chmod(0o700)
-    except OSError as error:
-        raise PyriteError(
-            f"Cannot use {folder}: {error.strerror}. Set PYRITE_HOME to a folder of your own."
-        ) from error
     return folder

@@ -9,7 +9,7 @@ import os
 import time
 from contextlib import suppress
 
-from pyrite.shared.errors import PyriteError
+from pyrite.shared.errors import explaining
 from pyrite.shared.service.home import Home
 
 
@@ -31,12 +31,8 @@ def take_lock(home: Home) -> bool:
 
 def open_lock(home: Home, name: str) -> int:
     path = home.folder("run") / name
-    try:
+    with explaining("write", path, "Make room, or set PYRITE_HOME to another disk."):
         return os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
-    except OSError as error:
-        raise PyriteError(
-            f"Cannot write {path}: {error.strerror}. Make room, or set PYRITE_HOME to another disk."
-        ) from error
 
 
 def daemon_pid(home: Home) -> int | None:

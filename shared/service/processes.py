@@ -43,11 +43,8 @@ def family(pid: int) -> list[psutil.Process]:
 
 def has_open(pid: int, path: Path) -> bool:
     try:
-        return any(
-            path.samefile(f.path)
-            for f in psutil.Process(pid).open_files()
-            if f.path.endswith(path.name)
-        )
+        opened = [file.path for file in psutil.Process(pid).open_files()]
+        return any(path.samefile(each) for each in opened if each.endswith(path.name))
     except (psutil.Error, OSError):
         return False
 

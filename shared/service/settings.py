@@ -1,9 +1,9 @@
 """The service's settings: flags, then the environment, then the file, then the last start."""
 
 import os
+import re
 import shlex
 import tomllib
-from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -11,7 +11,6 @@ from msgspec import Meta, Struct
 
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.files import write_private
-from pyrite.shared.service import access
 from pyrite.shared.service.home import Home
 from pyrite.shared.sizes import MiB, format_size, parse_size
 
@@ -51,11 +50,12 @@ _WANTED = {
     "allowed_origins": _NAMES,
     "prefix_cache": _SIZE,
 }
-_FURTHER_CHECKS: dict[str, Callable[[Any], None]] = {
-    "api_key": access.check_key,
-    "allowed_hosts": access.check_hosts,
-    "allowed_origins": access.check_origins,
-}
+# The gateway compares hosts, origins and keys exactly, so a pattern or a URL would do nothing.
+_ADDRESS = r"[\w-][\w.-]*|\[[0-9a-f:.]+\]"
+_HOST = re.compile(rf"(?:{_ADDRESS})(?::\d+)?|[0-9a-f.]*:[0-9a-f.]*:[0-9a-f:.]*", re.ASCII)
+# Desktop applications have schemes of their own, and Electron's may name the host ".".
+_ORIGIN = re.compile(rf"([a-z][a-z0-9+.-]*)://(?:{_ADDRESS}|\.)(?::([1-9]\d*))?", re.ASCII)
+_IMPLIED_PORTS = {("http", "80"), ("https", "443")}  # which a browser leaves out
 
 
 class LastStart(Struct, omit_defaults=True):
@@ -171,11 +171,46 @@ def _check(key: str, value: Any, source: str) -> Any:
         if _WANTED.get(key) == _SIZE and isinstance(value, str):
             value = parse_size(value)
         value = getattr(msgspec.convert({key: value}, Settings, strict=False), key)
-        if key in _FURTHER_CHECKS and value is not None:
-            _FURTHER_CHECKS[key](value)
+        if key == "api_key" and value is not None:
+            _check_key(value)
+        elif key == "allowed_hosts":
+            _check_hosts(value)
+        elif key == "allowed_origins":
+            _check_origins(value)
         return value
     except PyriteError as error:
         raise PyriteError(f"{source}: {error}") from error
     except msgspec.ValidationError as error:
         # The value stays out of the message, which is logged: it may be the API key.
         raise PyriteError(f"{source} must be {_WANTED.get(key, 'text in quotes')}.") from error
+
+
+def _check_hosts(hosts: tuple[str, ...]) -> None:
+    for host in hosts:
+        if not _HOST.fullmatch(host.lower()):
+            raise _unmatched(host, 'each name in full and with no scheme, as in "box.example"')
+
+
+def _check_origins(origins: tuple[str, ...]) -> None:
+    for origin in origins:
+        written = origin.lower().rstrip("/")
+        match = _ORIGIN.fullmatch(written)
+        if match and match.groups() in _IMPLIED_PORTS:
+            raise _unmatched(origin, f'it without its port, as "{written.rpartition(":")[0]}"')
+        if not match and written != "null":  # the origin of a local file or a sandboxed frame
+            raise _unmatched(
+                origin, 'each origin in full and with no path, as in "http://localhost:3000"'
+            )
+
+
+def _check_key(key: str) -> None:
+    if not key or key != key.strip(" ") or re.search(r"[\x00-\x1f\x7f]", key):
+        raise PyriteError(
+            "no client can send a key that is empty, has a space at an end or holds a control "
+            "character. Choose another, or remove the setting to ask for none."
+        )
+
+
+def _unmatched(entry: str, form: str) -> PyriteError:
+    cause = "is a wildcard, and entries are matched exactly" if "*" in entry else "can never match"
+    return PyriteError(f"{entry!r:.100} {cause}. Remove it, or write {form}.")

@@ -93,10 +93,8 @@ class Ledger:
         self._settling: asyncio.TimerHandle | None = None
 
     def book(self, account: Account, nbytes: int) -> bool:
-        if (
-            self._ahead_in_lane(account, nbytes)
-            or self._need(account, nbytes) > self._lease.granted
-        ):
+        rivals = self._ahead_in_lane(account, nbytes)
+        if rivals or self._need(account, nbytes) > self._lease.granted:
             return False
         account.nbytes = nbytes
         self._accounts.add(account)

@@ -15,15 +15,8 @@ LARGEST = 2**31 - 1  # a count above this means no more than this does, and migh
 Level = Literal["none", "low", "medium", "high"]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 ToolMode = Literal["auto", "none", "required"]
-LEVELS: dict[Effort | None, Level] = {
-    "none": "none",
-    "minimal": "low",
-    "low": "low",
-    "medium": "medium",
-    "high": "high",
-    "xhigh": "high",
-    "max": "high",
-}
+# An effort that is not here is a level of the same name.
+NEAREST_LEVEL: dict[Effort | None, Level] = {"minimal": "low", "xhigh": "high", "max": "high"}
 
 # These fields are refused, because to ignore one would give a different answer. Each comes with the
 # values that change nothing. Any other unknown field is taken to be harmless. The docs list these.
@@ -145,7 +138,7 @@ class Body(Struct, kw_only=True):
 
     def reasoning_level(self, effort: Effort | None) -> Level | None:
         """That of `effort`, unless the template's own variables switch reasoning on or off."""
-        level = LEVELS.get(effort)
+        level: Any = NEAREST_LEVEL.get(effort, effort)
         for name, value in self.chat_template_kwargs.items():
             if name in ("enable_thinking", "thinking") and value is not None:
                 level = (level or "medium") if value else "none"

@@ -127,10 +127,8 @@ class ChatReply(ChoiceReply[ChatBody]):
         message = _message(text, reasoning, list(map(_call, calls)))
         content = {"message": {"role": "assistant", "content": None if calls else "", **message}}
         if self._logprobs:
-            content["logprobs"] = {
-                "content": lazy_list(map(_entry, self.scores())),
-                "refusal": None,
-            }
+            entries = lazy_list(map(_entry, self.scores()))
+            content["logprobs"] = {"content": entries, "refusal": None}
         return content
 
 

@@ -21,10 +21,6 @@ B = TypeVar("B", bound=Body)
 BLOCK_BYTES = 2048  # a block's or a call's objects, and those that show it in the last event
 
 
-def new_id(prefix: str) -> str:
-    return prefix + secrets.token_hex(12)
-
-
 def kept_bytes(delta: Delta) -> int:
     """For its text and calls. A call's arguments are decoded for some protocols."""
     calls = sum(BLOCK_BYTES + 16 * len(call.arguments) for call in delta.tool_calls)
@@ -40,7 +36,7 @@ class ProtocolReply(Generic[B]):
         self.stream = body.stream
         self.nbytes = 0
         self.model = model
-        self.id = new_id(self.id_prefix)
+        self.id = self.id_prefix + secrets.token_hex(12)
         self.created = int(time.time())
 
     def start(self, prompt_tokens: int) -> Iterator[Json]:
@@ -78,7 +74,7 @@ class Block:
     kind: Literal["reasoning", "text", "call"]
     call: ToolCall | None = None
     text: Text = field(default_factory=Text)
-    id: str = field(default_factory=lambda: new_id(""))
+    id: str = field(default_factory=lambda: secrets.token_hex(12))
 
 
 class BlockReply(ProtocolReply[B]):
