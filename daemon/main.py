@@ -53,7 +53,7 @@ class Daemon:
         self._deadline: float | None = None  # set once the service is stopping
         self._error: PyriteError | None = None
 
-    def run(self, on_ready: Callable[[], None] | None = None) -> None:
+    def run(self, on_ready: Callable[[], None]) -> None:
         """Serve until told to stop. Raises if the service cannot go on."""
         for number in (signal.SIGTERM, signal.SIGINT):
             self._mailbox.post_on_signal(number, self._stop)
@@ -137,10 +137,8 @@ class Daemon:
 
     def _warm_order(self) -> Iterable[int]:
         """The blocks that were hot before, or else every block if they all fit."""
-        blocks = len(self._pool_server.blocks.pooled)
-        return self._hot.restore() or range(
-            blocks if blocks * self._plan.slot_bytes <= self._plan.pool else 0
-        )
+        plan, blocks = self._plan, len(self._pool_server.blocks.pooled)
+        return self._hot.restore() or range(blocks if blocks * plan.slot_bytes <= plan.pool else 0)
 
     def _setup(self, name: str, segments_fd: int) -> jobs.Setup:
         checkpoint, on_disk = self._index.checkpoint, self._settings.prefix_cache
@@ -152,7 +150,7 @@ class Daemon:
         fault = pool_server.fault or self._gateway.fault
         state: State = ("failing" if fault else "ready") if workers.ready else "starting"
         pids = {name: worker.child.pid for name, worker in workers.alive.items()}
-        leased = sum(pool_server.leases.values())
+        pool, leased = pool_server.pool.nbytes, sum(pool_server.leases.values())
         return Status(
             state="stopping" if self._deadline else state,
             daemon_pid=os.getpid(),
@@ -164,14 +162,7 @@ class Daemon:
             backend=plan.backend,
             zero_copy=plan.zero_copy,
             uptime_seconds=time.monotonic() - self._started,
-            budget=Budget(
-                plan.memory,
-                plan.runtime,
-                plan.trunk,
-                pool_server.pool.nbytes,
-                leased,
-                pool_server.yielded,
-            ),
+            budget=Budget(plan.memory, plan.runtime, plan.trunk, pool, leased, pool_server.yielded),
             pool=pool_server.status(),
             workers=workers.status(),
             requests=[j.status(pids.get(j.worker or b"")) for j in self._dispatcher.jobs.values()],

@@ -26,12 +26,7 @@ LEASE_STEP = 8 * MiB
 
 class PoolClient:
     def __init__(
-        self,
-        address: str,
-        name: str,
-        segments: socket.socket,
-        plan: Plan,
-        blocks: Blocks,
+        self, address: str, name: str, segments: socket.socket, plan: Plan, blocks: Blocks
     ) -> None:
         self._channel, self._plan, self._blocks = segments, plan, blocks
         self.socket = wire.open_socket(zmq.DEALER)
@@ -42,13 +37,10 @@ class PoolClient:
         self._segments: dict[Device, dict[int, Any]] = {}  # as each device has mapped them
         self._pins: dict[int, int] = {}  # each pinned block's slot
         self._bound: dict[int, tuple[int, Bound]] = {}  # by slot, the block last seen in it
-        self._keep = self._on_the_way = False
+        self.may_keep = False  # its pins, which the daemon allows while the pool holds every block
+        self._on_the_way = False
         self._used: list[int] = []
         self._leased = 0
-
-    @property
-    def holds_everything(self) -> bool:
-        return self._keep
 
     def trunk(self, device: Device) -> dict[str, Matrix]:
         """The matrices that stay in the daemon's memory."""
@@ -69,7 +61,10 @@ class PoolClient:
         try:
             self._apply(need, device, compute, overlap)
         except BaseException:
-            self._abandon()
+            self._send(messages.Abandon())
+            while not isinstance(self._receive(), messages.Granted):
+                pass
+            self.may_keep, self._pins = False, {}
             raise
 
     def lease(self, nbytes: int) -> None:
@@ -90,11 +85,11 @@ class PoolClient:
         if self._used:
             self._send(messages.Used(self._used))
             self._used = []
-        self._release(self._releasable())
+        self._release()
 
     def let_go(self) -> None:
         """Release the kept pins too, so that an idle worker holds none."""
-        self._keep = False
+        self.may_keep = False
         self.rest()
 
     def listen(self) -> None:
@@ -104,7 +99,7 @@ class PoolClient:
             self.rest()
 
     def _apply(self, need: messages.Need, device: Device, compute: Compute, overlap: bool) -> None:
-        kept = {b: self._bind(device, b) for b in need.blocks if self._keep and b in self._pins}
+        kept = {b: self._bind(device, b) for b in need.blocks if self.may_keep and b in self._pins}
         if kept:
             self._used += kept
             compute(kept)
@@ -123,7 +118,7 @@ class PoolClient:
                     device.settle()  # frees the last copies
                 compute({b: self._bind(device, b) for b in arrived[start : start + step]})
             if waiting and not self._on_the_way:
-                self._release(self._releasable())
+                self._release()
 
     def _arrivals(self, most: int, overlap: bool) -> list[int]:
         """Wait for the daemon's next word, and take all that has come."""
@@ -147,9 +142,9 @@ class PoolClient:
         match message:
             case messages.Ready(slots, keep, on_the_way):
                 self._pins |= slots
-                self._keep, self._on_the_way = keep, on_the_way
+                self.may_keep, self._on_the_way = keep, on_the_way
             case messages.Recall():
-                self._keep = False
+                self.may_keep = False
             case messages.Pressure(nbytes):
                 self.pressure = nbytes
             case messages.Dropped(segments):
@@ -161,22 +156,16 @@ class PoolClient:
         return message
 
     def _releasable(self) -> list[int]:
-        if self._keep or not self._pins:
+        if self.may_keep or not self._pins:
             return []
         for device in self._segments:
             device.settle()
         blocks, self._pins = list(self._pins), {}
         return blocks
 
-    def _release(self, blocks: list[int]) -> None:
-        if blocks:
+    def _release(self) -> None:
+        if blocks := self._releasable():
             self._send(messages.Release(blocks))
-
-    def _abandon(self) -> None:
-        self._send(messages.Abandon())
-        while not isinstance(self._receive(), messages.Granted):
-            pass
-        self._keep, self._pins = False, {}
 
     def _bind(self, device: Device, block: int) -> Bound:
         slot = self._pins[block]

@@ -29,7 +29,7 @@ class Pool:
         self._most = -(-len(blocks.pooled) // plan.segment_slots)
         self._segments: dict[int, Segment] = {}
         self._trunk: list[Segment] = []
-        self._trunk_loaded = threading.Event()
+        self.trunk_loaded = threading.Event()
         self._numbers = count()
         self._maker = ThreadPoolExecutor(1)  # new memory must be zeroed, which takes a while
         self.growing = False
@@ -42,10 +42,6 @@ class Pool:
     @property
     def fits(self) -> bool:
         return self.nbytes <= self.capacity
-
-    @property
-    def trunk_loaded(self) -> bool:
-        return self._trunk_loaded.is_set()
 
     def slot(self, number: int) -> np.ndarray:
         segment, place = divmod(number, self._plan.segment_slots)
@@ -65,7 +61,7 @@ class Pool:
                     return self._mailbox.post(failed, error)
                 if done.result().cancelled:
                     return  # the service is stopping
-            self._trunk_loaded.set()
+            self.trunk_loaded.set()
 
         self._maker.submit(load).add_done_callback(lambda job: self._mailbox.post(job.result))
 
@@ -94,7 +90,7 @@ class Pool:
             with channel, suppress(OSError):
                 while request := channel.recv(SEGMENT_NUMBER.size):
                     (number,) = SEGMENT_NUMBER.unpack(request)
-                    self._trunk_loaded.wait()
+                    self.trunk_loaded.wait()
                     segment = self._segments[number] if number >= 0 else self._trunk[-1 - number]
                     socket.send_fds(channel, [request], [segment.fd])
 

@@ -29,8 +29,11 @@ class RoutingHistory:
         """Note the blocks that consecutive tokens chose in one layer, a row for each token."""
         routes = routes[2 - TOKENS :]
         layer = int(self._layer_of[routes[0, 0]])
-        if layer <= self._layer:
-            self._advance(len(routes))
+        if layer <= self._layer:  # a new pass has begun
+            tokens = len(routes)
+            self._routes[(self._token + 1 + np.arange(tokens + 1)) % TOKENS] = self._unseen
+            self._token = (self._token + tokens) % TOKENS
+            self._resemblance = np.roll(self._resemblance, tokens)  # what followed now matches
         self._layer = layer
         self._routes[np.arange(1 - len(routes), 1) + self._token, layer] = routes
         chosen = np.zeros(self._blocks + self._layers, np.float32)
@@ -54,8 +57,3 @@ class RoutingHistory:
             seen[-1] = 0  # the trunk's entry: it is always used
             result[turn] = votes[: self._blocks] - seen[self._layer_of] * usage
         return result
-
-    def _advance(self, tokens: int) -> None:
-        self._routes[(self._token + 1 + np.arange(tokens + 1)) % TOKENS] = self._unseen
-        self._token = (self._token + tokens) % TOKENS
-        self._resemblance = np.roll(self._resemblance, tokens)  # what followed now matches

@@ -25,17 +25,14 @@ QUEUED_BYTES = 64 * MiB
 PATIENCE_TICKS = 30
 
 
-def ring_slots(plan: Plan) -> int:
-    """Enough to keep the disk busy through a layer's attention, and little of a small pool."""
-    return max(2, min(192 * MiB, plan.pool // 8) // plan.slot_bytes)
-
-
 class PoolServer:
     def __init__(self, index: Index, plan: Plan, address: str, mailbox: Mailbox) -> None:
         self._files, self._plan, self._mailbox = index.checkpoint.files, plan, mailbox
         self.blocks = Blocks(index, plan)
         self.policy = NextUse([block.position for block in self.blocks.pooled], index.spec.top_k)
-        self.cache = Cache(len(self.blocks.pooled), self.policy, ring_slots(plan))
+        # Enough to keep the disk busy through a layer's attention, and little of a small pool.
+        ring = max(2, min(192 * MiB, plan.pool // 8) // plan.slot_bytes)
+        self.cache = Cache(len(self.blocks.pooled), self.policy, ring)
         self.pool = Pool(plan, self.blocks, self.cache, mailbox, self._settle)
         self.socket = wire.open_socket(zmq.ROUTER)
         self.socket.setsockopt(zmq.SNDHWM, 0)

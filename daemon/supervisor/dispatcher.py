@@ -1,13 +1,13 @@
 """Clients' requests: each is queued, given to a worker and answered to its end."""
 
 import time
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import count
 
 import zmq
 
-from pyrite.daemon.supervisor.affinity import Affinity
 from pyrite.daemon.supervisor.outbox import Outbox
 from pyrite.shared import events, requests
 from pyrite.shared.errors import Code, PyriteError
@@ -18,6 +18,7 @@ MAX_REQUESTS = 64  # running and waiting
 # For the frames of large requests, here and in the workers, until each is accepted.
 UPLOAD_BYTES = 2 * upload.MAX_REQUEST_BYTES + (1 << 20)
 UPLOAD_TICKS = 10  # a client that was given room loses it if it sends nothing for this long
+RECENT_PROMPTS = 16  # are remembered for each worker, so that a chat returns to its KV cache
 
 
 @dataclass
@@ -63,7 +64,7 @@ class Dispatcher:
         self.socket.bind(address)
         self.jobs: dict[int, Job] = {}
         self._ids = count(1)
-        self._workers: dict[bytes, Affinity] = {}
+        self._workers: dict[bytes, deque[set[int]]] = {}  # the marks of their recent prompts
         self._busy: set[bytes] = set()  # the workers that were last told to share the cores
         self._refusal = ""
         self._uploads: list[Job] = []  # that wait for room
@@ -140,7 +141,7 @@ class Dispatcher:
         self.fail(late, lambda job: job.awaits_frame and job.ticks_left == 0)
 
     def add_worker(self, worker: bytes) -> None:
-        self._workers[worker] = Affinity()
+        self._workers[worker] = deque(maxlen=RECENT_PROMPTS)
         for job in self.jobs.values():
             if job.frame is not None:
                 self._start(job, job.frame)
@@ -208,8 +209,10 @@ class Dispatcher:
             return
         loads = {worker: self.load(worker) for worker in self._workers}
         willing = [worker for worker in loads if loads[worker] <= min(loads.values()) + 4]
-        job.worker = max(willing, key=lambda w: (self._workers[w].shared(job.marks), -loads[w]))
-        self._workers[job.worker].remember(job.marks)
+        marks = set(job.marks)
+        shared = {w: max((len(marks & old) for old in self._workers[w]), default=0) for w in loads}
+        job.worker = max(willing, key=lambda worker: (shared[worker], -loads[worker]))
+        self._workers[job.worker].append(marks)
         self._share_cores()
         self._tell(job.worker, jobs.Start(job.id), frame)
         job.frame, job.marks = None, []

@@ -81,13 +81,11 @@ class Workers:
 
     def tick(self) -> None:
         """Kill a worker that has hung. Its exit then frees its pins and replaces it."""
+        disk_busy = self._pool_server.reading or not self._pool_server.pool.trunk_loaded.is_set()
         for name, worker in self.alive.items():
-            starting = worker.report is None
-            if not (starting or self._dispatcher.load(name)):
+            if worker.report and not self._dispatcher.load(name):
                 worker.watchdog.heard()
-            elif worker.watchdog.is_hung(
-                self._pool_server.reading or not self._pool_server.pool.trunk_loaded
-            ):
+            elif worker.watchdog.is_hung(disk_busy):
                 log.warning("worker %d does not respond", worker.child.pid)
                 worker.child.process.kill()
 

@@ -145,10 +145,8 @@ class Engine:
             self._sequences.pop(id, None)
             self._last_sent.pop(id, None)
         else:
-            self._last_sent[id] = (
-                time.monotonic(),
-                event if isinstance(event, events.Progress) else None,
-            )
+            progress = event if isinstance(event, events.Progress) else None
+            self._last_sent[id] = time.monotonic(), progress
 
     def _pulse(self, served: Collection[Sequence]) -> None:
         """Tell those who have heard nothing for a while how they stand."""

@@ -9,13 +9,26 @@ import numpy as np
 from pyrite.shared.checkpoint.blocks import Blocks
 from pyrite.shared.checkpoint.index import Index
 from pyrite.shared.plan import Plan
-from pyrite.worker.backends.base import Array
-from pyrite.worker.backends.choice import open_backend
+from pyrite.worker.backends.base import Array, Backend, Device
+from pyrite.worker.backends.executor import PoolExecutor
 from pyrite.worker.engine.lockstep import Pass
 from pyrite.worker.engine.step import Feed, Phase, Step
 from pyrite.worker.kv.cache import SequenceCache, new_cache
 from pyrite.worker.model.loader import Loader
 from pyrite.worker.pool_client import PoolClient
+
+
+def open_backend(plan: Plan, kv_dtype: np.dtype, pool: PoolClient) -> Backend:
+    device: Device
+    if plan.backend == "cpu":
+        from pyrite.worker.backends.cpu.device import CpuDevice
+
+        device = CpuDevice(plan, kv_dtype)
+    else:
+        from pyrite.worker.backends.mlx.device import MlxDevice
+
+        device = MlxDevice(plan, kv_dtype)
+    return Backend(device, PoolExecutor(device, device, pool))
 
 
 class Runtime:

@@ -60,7 +60,8 @@ class Scheduler:
 
     def resume(self) -> None:
         """Go on with the sequences that waited for their grammars."""
-        for sequence in [each for each in self._active if each.can_resume]:
+        blocked = [each for each in self._active if each.blocked]
+        for sequence in [each for each in blocked if not each.sandbox or each.sandbox.ready]:
             if not sequence.sandbox:  # it is about to start one
                 self.admission.make_room()
                 self.ledger.lease()

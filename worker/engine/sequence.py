@@ -81,10 +81,6 @@ class Sequence:
         return self.constraint.sandbox if self.constraint else None
 
     @property
-    def can_resume(self) -> bool:
-        return self.blocked and (self.sandbox is None or self.sandbox.ready)
-
-    @property
     def idle_bytes(self) -> int:
         """What it holds even while it is queued."""
         sampling = self.request.sampling

@@ -25,7 +25,6 @@ from pyrite.worker.model.prefetch import DISTANCES, Predictor, Prefetcher, User
 from pyrite.worker.pool_client import PoolClient
 
 _LATENT_MATRICES = (".kv_b_proj", ".embed_q", ".unembed_out")
-_WHOLE = slice(None)
 
 
 class Loader:
@@ -87,7 +86,7 @@ class Loader:
         del self._weights[f"{path}.weight"]
         self._check_shape(path, source, module.weight.shape)
         if by_head:
-            return HeadLinear.cut(self._trunk, self._matrix(source), len(module.weight), _WHOLE)
+            return HeadLinear.cut(self._trunk, self._matrix(source), len(module.weight), np.s_[:])
         if is_embedding:
             stored = self._index.matrices[source]
             for tensor in stored.tensors.values():
@@ -186,10 +185,8 @@ class Loader:
                 heads = self._spec.count("num_attention_heads")
                 shape = (heads * (width + module.v_head_dim), module.kv_lora_rank)
                 self._check_shape(f"{path}.kv_b_proj", f"{path}.kv_b_proj", shape)
-                keys, values = (
-                    HeadLinear.cut(self._trunk, both, heads, part)
-                    for part in (slice(width), slice(width, None))
-                )
+                keys = HeadLinear.cut(self._trunk, both, heads, np.s_[:width])
+                values = HeadLinear.cut(self._trunk, both, heads, np.s_[width:])
                 attention = kind(module, keys, values, False)
             self._replace(path, attention)
 

@@ -42,7 +42,7 @@ class StreamingMoE:
         return y.reshape(*indices.shape, -1)
 
     def run(self, step: Step, x: Array, indices: Array, residual: Array) -> Array:
-        prefetch = step.overlap and not self._pool.holds_everything
+        prefetch = step.overlap and not self._pool.may_keep
         chosen = self._route(step, indices, residual if prefetch else None)
         start, waited = time.perf_counter(), self._pool.waited
         guesses = self._prefetcher.after(self) if prefetch else []

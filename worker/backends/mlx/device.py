@@ -56,8 +56,7 @@ class MlxDevice:
             return np.array(array.view(mx.uint16)).view(DTYPES["BF16"])
         return np.array(array)
 
-    def load(self, values: np.ndarray) -> mx.array:
-        return mx.array(values)
+    load = array
 
     def hold(self, arrays: Any) -> None:
         self._held.append(arrays)

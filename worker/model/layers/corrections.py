@@ -29,7 +29,14 @@ def corrected_config(config: dict[str, Any]) -> dict[str, Any]:
 
 def correct_model(model: Any, config: dict[str, Any]) -> None:
     text = text_config(config)
-    _correct_rope(model, text, rope_scaling(text))
+    scaling = rope_scaling(text)
+    if scaling.get("type") in ("linear", "llama3", "yarn"):
+        _add_scaling(model, text, scaling)
+    for rope in model.modules():
+        if type(rope).__name__ == "YarnRoPE":
+            _correct_yarn(rope, text, scaling)
+        elif type(rope).__name__ == "SuScaledRoPE":
+            _correct_longrope(rope, text, scaling)
     if ModelSpec(config).family.windowed and (window := text.get("sliding_window")):
         model.make_cache = lambda: [RotatingKVCache(window) for _ in model.layers]
     if config["model_type"] == "jamba":
@@ -44,16 +51,6 @@ def _jamba_experts(block: Any, x: mx.array) -> mx.array:
     chosen = mx.argpartition(-scores, count - 1, axis=-1)[..., :count]
     weights = mx.take_along_axis(scores, chosen, axis=-1)
     return (block.switch_mlp(x, chosen) * weights[..., None]).sum(axis=-2)
-
-
-def _correct_rope(model: Any, text: dict[str, Any], scaling: dict[str, Any]) -> None:
-    if scaling.get("type") in ("linear", "llama3", "yarn"):
-        _add_scaling(model, text, scaling)
-    for rope in model.modules():
-        if type(rope).__name__ == "YarnRoPE":
-            _correct_yarn(rope, text, scaling)
-        elif type(rope).__name__ == "SuScaledRoPE":
-            _correct_longrope(rope, text, scaling)
 
 
 def _add_scaling(model: Any, text: dict[str, Any], scaling: dict[str, Any]) -> None:

@@ -65,12 +65,8 @@ class Mixer(nn.Module):
         return x.reshape(*x.shape[:-1], self.count, -1)
 
 
-class ClampedSwiGLU:
-    def __init__(self, limit: float) -> None:
-        self._limit = limit
-
-    def __call__(self, up: Array, gate: Array) -> Array:
-        return swiglu(mx.minimum(gate, self._limit), mx.clip(up, -self._limit, self._limit))
+def _clamped_swiglu(limit: float) -> Any:
+    return lambda up, gate: swiglu(mx.minimum(gate, limit), mx.clip(up, -limit, limit))
 
 
 class SharedExpert(nn.Module):
@@ -79,7 +75,7 @@ class SharedExpert(nn.Module):
         self.w1 = nn.Linear(args.hidden_size, args.moe_intermediate_size, bias=False)
         self.w2 = nn.Linear(args.moe_intermediate_size, args.hidden_size, bias=False)
         self.w3 = nn.Linear(args.hidden_size, args.moe_intermediate_size, bias=False)
-        self.activation = ClampedSwiGLU(args.swiglu_limit)
+        self.activation = _clamped_swiglu(args.swiglu_limit)
 
     def __call__(self, x: Array) -> Array:
         return self.w2(self.activation(self.w3(x), self.w1(x)))
@@ -111,7 +107,7 @@ class MoE(nn.Module):
         super().__init__()
         self.gate = Gate(args, hashed)
         sizes = args.hidden_size, args.moe_intermediate_size, args.n_routed_experts
-        self.experts = SwitchGLU(*sizes, activation=ClampedSwiGLU(args.swiglu_limit))
+        self.experts = SwitchGLU(*sizes, activation=_clamped_swiglu(args.swiglu_limit))
         self.shared_experts = SharedExpert(args)
 
     @property

@@ -69,8 +69,10 @@ class LatentAttention:
         return choose_keys(q, weights, keys[0, 0], indexer.rope, offset, indexer.index_topk)
 
     def _dense(self, q_plain: Array, q_rotary: Array, cached: Array) -> Array:
-        attend = self._absorbed if q_plain.shape[2] <= ABSORBED_QUERIES else self._expanded
-        return attend(q_plain, q_rotary, cached)
+        if q_plain.shape[2] > ABSORBED_QUERIES:
+            return self._expanded(q_plain, q_rotary, cached)
+        q = self._absorb(q_plain, q_rotary)
+        return self._values(self._attend(q, cached, cached[..., : self._parts.kv_lora_rank]))
 
     def _sparse(self, q_plain: Array, q_rotary: Array, cached: Array, chosen: Array) -> Array:
         """The last queries see only their `chosen` keys. Any before them still see all."""
@@ -91,10 +93,6 @@ class LatentAttention:
 
     def _absorb(self, q_plain: Array, q_rotary: Array) -> Array:
         return mx.concatenate([self._keys(q_plain, self._flipped), q_rotary], axis=-1)
-
-    def _absorbed(self, q_plain: Array, q_rotary: Array, cached: Array) -> Array:
-        q = self._absorb(q_plain, q_rotary)
-        return self._values(self._attend(q, cached, cached[..., : self._parts.kv_lora_rank]))
 
     def _expanded(self, q_plain: Array, q_rotary: Array, cached: Array) -> Array:
         rank = self._parts.kv_lora_rank

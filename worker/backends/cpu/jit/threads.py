@@ -20,14 +20,7 @@ from pyrite.worker.backends.cpu.jit.compiler import Int, kernel
 from pyrite.worker.backends.cpu.jit.flow import loop, repeat, when
 from pyrite.worker.backends.cpu.jit.memory import Pointer, Variable
 from pyrite.worker.backends.cpu.jit.target import TARGET, thread_count
-from pyrite.worker.backends.cpu.jit.trace import (
-    POINTER,
-    TASK,
-    WORD,
-    current,
-    task_function,
-    writing,
-)
+from pyrite.worker.backends.cpu.jit.trace import POINTER, WORD, current, writing
 from pyrite.worker.backends.cpu.jit.values import (
     ADDRESS,
     BOOL,
@@ -49,6 +42,7 @@ APART = 16
 THREADS, WANTED, READ_END, WRITE_END, FUNCTION, CAPTURES, TASKS, SHARES = range(8)
 BUSY, DONE, SLEEPERS, UNCLAIMED = range(APART, 5 * APART, APART)  # the last, once for each share
 
+TASK = ir.FunctionType(ir.VoidType(), [POINTER, WORD])  # takes its captures and its index
 TASK_ELEMENTS = 16384  # less is not worth handing to another thread
 SPINS_TO_YIELD = 1024  # some 20 µs
 SPINS_TO_SLEEP = 24 * SPINS_TO_YIELD
@@ -78,19 +72,23 @@ def share_cores(place: int, among: int) -> int:
 
 def parallel(count: Value) -> Iterator[Value]:
     """A loop from 0 to `count` whose turns run in any order, on any thread."""
-    with writing(task_function()) as task:
-        yield Value(task.function.args[1], I64)
+    module = current().function.module
+    function = ir.Function(module, TASK, module.get_unique_name("task"))
+    function.linkage = "internal"
+    function.attributes.add("noinline")  # its stack is given back after each task
+    with writing(function) as task:
+        yield Value(function.args[1], I64)
     state, alone = _state(), Variable(constant(1, BOOL))
     # If another Python thread has the helpers, this one does without.
     with when(count > 1), when(_update("xchg", state + BUSY, 1).equals(0)):
-        state.view(ADDRESS)[FUNCTION] = Value(task.function, ADDRESS)
+        state.view(ADDRESS)[FUNCTION] = Value(function, ADDRESS)
         state.view(ADDRESS)[CAPTURES] = Value(task.captures, ADDRESS)
         _lead(state, count)
         _publish(state + BUSY, constant(0, I64))
         alone.value = constant(0, BOOL)
     with when(alone.value):
         for index in loop(0, count):
-            current().body.call(task.function, [task.captures, index.ir])
+            current().body.call(function, [task.captures, index.ir])
 
 
 def parallel_rows(count: Value, size: Value) -> Iterator[Value]:

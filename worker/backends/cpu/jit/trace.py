@@ -8,7 +8,6 @@ from llvmlite import ir
 
 POINTER = ir.PointerType()
 WORD = ir.IntType(64)
-TASK = ir.FunctionType(ir.VoidType(), [POINTER, WORD])  # takes its captures and its index
 MAX_CAPTURES = 64
 
 
@@ -65,11 +64,3 @@ def writing(function: ir.Function) -> Iterator[Function]:
         written.body.ret_void()
     finally:
         del _open[depth:]
-
-
-def task_function() -> ir.Function:
-    module = current().function.module
-    function = ir.Function(module, TASK, module.get_unique_name("task"))
-    function.linkage = "internal"
-    function.attributes.add("noinline")  # its stack is given back after each task
-    return function

@@ -37,11 +37,8 @@ def attention(
     """
     (count, length, key_size), (kv_count, span, value_size) = q.shape, values.shape
     dtype = keys.dtype if keys.dtype in _KINDS else np.dtype(np.float32)
-    q, keys, values = (
-        with_dense_rows(q),
-        with_dense_rows(keys, dtype),
-        with_dense_rows(values, dtype),
-    )
+    q = with_dense_rows(q)
+    keys, values = with_dense_rows(keys, dtype), with_dense_rows(values, dtype)
     sinks = _no_sinks(count) if sinks is None else np.ascontiguousarray(sinks, np.float32)
     if keys.shape != (kv_count, span, key_size) or count % kv_count or sinks.shape != (count,):
         raise ValueError(

@@ -63,10 +63,7 @@ def attend(
 
         for panel in loop(0, work.tiles * work.width):
             work.begin(panel, q, sinks, _lanes(first + panel * LANES, stop, kv_head, group))
-        k, v = (
-            Rows(array.at(kv_head, kind=U8), array.strides[1], heads.kind)
-            for array in (keys, values)
-        )
+        k, v = (Rows.of(array, heads.kind, kv_head) for array in (keys, values))
         earliest, latest = first // group + work.offset, (stop - 1) // group + work.offset
         end = minimum(latest + after + 1, span)
         for start in loop(maximum(earliest - before, 0) // BLOCK * BLOCK, end, BLOCK):

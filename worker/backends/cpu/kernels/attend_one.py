@@ -60,10 +60,7 @@ def attend(
         kv_head, chunk = task // chunks, task % chunks
         start = oldest + chunk * CHUNK
         count = minimum(keys.shape[1] - start, CHUNK)
-        k, v = (
-            Rows(array.at(kv_head, start, kind=U8), array.strides[1], heads.kind)
-            for array in (keys, values)
-        )
+        k, v = (Rows.of(array, heads.kind, kv_head, start) for array in (keys, values))
         scores = [scratch(F32, CHUNK) for _ in range(together)]
         for head in loop(kv_head * group, (kv_head + 1) * group, together):
             queries = [q.at(head + i) for i in range(together)]
@@ -83,6 +80,10 @@ class Rows(NamedTuple):
     start: Pointer
     stride: Value
     kind: str
+
+    @classmethod
+    def of(cls, array: Array, kind: str, *indices: Value) -> "Rows":
+        return cls(array.at(*indices, kind=U8), array.strides[1], kind)
 
     def at(self, position: Value) -> Pointer:
         return (self.start + position * self.stride).view(self.kind)

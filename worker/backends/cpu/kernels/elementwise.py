@@ -8,15 +8,7 @@ from pyrite.worker.backends.cpu.jit.flow import loop, spans
 from pyrite.worker.backends.cpu.jit.memory import Array, Pointer, Variable, first_lanes, scratch
 from pyrite.worker.backends.cpu.jit.target import LANES
 from pyrite.worker.backends.cpu.jit.threads import parallel_rows, threaded
-from pyrite.worker.backends.cpu.jit.values import (
-    BF16,
-    F32,
-    Value,
-    fma,
-    intrinsic,
-    maximum,
-    where,
-)
+from pyrite.worker.backends.cpu.jit.values import BF16, F32, Value, fma, intrinsic, maximum, where
 from pyrite.worker.backends.cpu.jit.vectors import (
     LOG2_E,
     cos_sin,

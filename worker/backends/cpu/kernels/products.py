@@ -90,10 +90,8 @@ def _bulk(
     encoding: Encoding, x: np.ndarray, matrices: bytes, counts: Sequence[int], out: np.ndarray
 ) -> None:
     runs, paired = _packed(counts), encoding.paired
-    count, size = (
-        sum(-(-count // LANES) for count in counts),
-        word_count(x.shape[1], paired) * LANES,
-    )
+    count = sum(-(-count // LANES) for count in counts)
+    size = word_count(x.shape[1], paired) * LANES
     memory = np.empty(count * size + LANES, np.float32)
     skip = -memory.ctypes.data // 4 % LANES  # a vector that straddles cache lines loads twice
     panels = memory[skip : skip + count * size].reshape(count, size)

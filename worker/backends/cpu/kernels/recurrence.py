@@ -33,10 +33,8 @@ def gated_delta(
     ]
     if [array.shape for array in given] != shapes or heads % key_heads:
         raise ValueError(f"The delta rule cannot join {[array.shape for array in given]}")
-    y, after = (
-        np.empty(v.shape, np.float32),
-        np.empty(state.shape, np.float32) if length else given[5].copy(),
-    )
+    y = np.empty(v.shape, np.float32)
+    after = np.empty(state.shape, np.float32) if length else given[5].copy()
     _gated_delta(key_size, g.ndim == 3)(*given, y, after)
     return y, after
 
