@@ -6,7 +6,6 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
 
 import zmq
 
@@ -15,17 +14,24 @@ from pyrite.daemon.pool.server import PoolServer
 from pyrite.shared.checkpoint.index import Index
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.plan import Plan
+from pyrite.shared.requests import Raw
 from pyrite.shared.service.home import Home
+from pyrite.tools.passages import first_tokens, passages
 from pyrite.worker.engine.runtime import Runtime
+from pyrite.worker.text.text import Text
 
 
-class Embedded(NamedTuple):
-    runtime: Runtime
-    pool_server: PoolServer  # runs in another thread
+def tokenize(
+    index: Index, text: Path | None, count: int, length: int, *option: str
+) -> list[list[int]]:
+    """`count` passages of `length` tokens. `option` is what to lower if the text is too short."""
+    encoder = Text(index.checkpoint.folder, index.checkpoint.config)
+    tokens = (encoder.encode(Raw(p)).tokens if p else [] for p in passages(text, count, length))
+    return [first_tokens(each, length, *option) for each in tokens]
 
 
 @contextmanager
-def open_model(index: Index, plan: Plan) -> Iterator[Embedded]:
+def open_model(index: Index, plan: Plan) -> Iterator[tuple[Runtime, PoolServer]]:
     """The daemon's own cache and readers in a thread, and the worker's own model in this one."""
     mailbox, stopping = Mailbox(), threading.Event()
     ours, theirs = socket.socketpair()
@@ -46,12 +52,12 @@ def open_model(index: Index, plan: Plan) -> Iterator[Embedded]:
         pool_server.admit(b"embedded")
         pool_server.start((), failed)
         pool_server.pool.share(ours)
-        thread = threading.Thread(target=serve, name="lender", daemon=True)
+        thread = threading.Thread(target=serve, name="pool-server", daemon=True)
         thread.start()
         try:
             runtime = Runtime(index, plan, address, "embedded", theirs)
             with runtime.pool.socket:
-                yield Embedded(runtime, pool_server)
+                yield runtime, pool_server
         except (OSError, ValueError):
             if errors:
                 raise errors[0] from None

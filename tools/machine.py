@@ -4,23 +4,21 @@ import platform
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
 import psutil
-from msgspec import Struct
 
 
-class Hardware(Struct):
-    cpu: str
-    cores: int
-    ram_bytes: int
-    system: str
-    thermal: str | None  # at the end of the run
-
-
-def hardware() -> Hardware:
+def hardware() -> dict[str, Any]:
     system = f"{platform.system()} {platform.mac_ver()[0] or platform.release()}"
     cores, ram = psutil.cpu_count(logical=False) or 1, psutil.virtual_memory().total
-    return Hardware(_cpu(), cores, ram, system, _thermal())
+    return {
+        "cpu": _cpu(),
+        "cores": cores,
+        "ram_bytes": ram,
+        "system": system,
+        "thermal": _thermal(),
+    }
 
 
 def _cpu() -> str:

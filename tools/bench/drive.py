@@ -16,8 +16,7 @@ from pyrite.shared.protocol.status import Status
 from pyrite.shared.requests import Generate, Raw, Sampling
 from pyrite.shared.service import processes
 from pyrite.shared.service.home import Home
-from pyrite.tools.bench.session import Session
-from pyrite.tools.bench.web import Gateway
+from pyrite.tools.bench.session import Gateway, Session
 
 Figures = dict[str, Any]
 
@@ -28,17 +27,13 @@ class Moment(NamedTuple):
     time: float
     status: Status
     system_bytes: int
+    seconds: Counter[Any]  # by activity, over all the workers
 
     @classmethod
     def now(cls, home: Home) -> "Moment":
         status = get_status(home)
-        return cls(time.perf_counter(), status, _system_bytes_read(status.daemon_pid))
-
-    def seconds(self) -> Counter[str]:
-        total: Counter[Any] = Counter()
-        for worker in self.status.workers:
-            total.update(worker.seconds)
-        return total
+        seconds: Counter[Any] = sum((Counter(w.seconds) for w in status.workers), Counter())
+        return cls(time.perf_counter(), status, _system_bytes_read(status.daemon_pid), seconds)
 
 
 class Stopwatch:
@@ -102,7 +97,7 @@ def _system_bytes_read(pid: int) -> int:
 
 
 def _spent(start: Moment, end: Moment) -> dict[str, float]:
-    spent: dict[str, float] = dict(end.seconds() - start.seconds())
+    spent: dict[str, float] = dict(end.seconds - start.seconds)
     return spent | {"other": max(0.0, end.time - start.time - sum(spent.values()))}
 
 

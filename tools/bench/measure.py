@@ -1,12 +1,9 @@
 """One benchmark from start to end: the disk, then a fresh service, then the report."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-
-import msgspec
 
 from pyrite.client.connection import get_status
 from pyrite.shared.checkpoint.hub import canonical_name, fetch_model
@@ -55,8 +52,10 @@ def measure(bench: Benchmark) -> drive.Figures:
         if bench.warm:
             drive.together(session.home, [Generate(Raw(tokens[0][:64]), 4, reuse=False)])
         before = get_status(session.home)
-        with _peak_memory(before.budget.total) as peak:
+        sampler = memory.Peak(lambda: memory.process_memory(os.getpid()), SAMPLE_SECONDS)
+        with nullcontext() if memory.cgroup_peak(before.budget.total) else sampler as peak:
             figures = drive.MODES[bench.mode](session, tokens, bench.prefill, bench.overlap)
+        peak_bytes = peak.bytes if peak else memory.cgroup_peak(before.budget.total)
         after = get_status(session.home)
     if before.daemon_pid == after.daemon_pid and child_pids(before) != child_pids(after):
         raise PyriteError("A process of the service died, probably for lack of memory.", "internal")
@@ -72,8 +71,9 @@ def measure(bench: Benchmark) -> drive.Figures:
         **figures,
         "disk_bytes_s": disk,
         "direct_io": after.pool.direct_io,
-        **peak,
-        "hardware": msgspec.to_builtins(machine.hardware()),
+        "peak_bytes": peak_bytes,
+        "peak_of": "processes" if peak else "cgroup",
+        "hardware": machine.hardware(),
     }
 
 
@@ -84,16 +84,3 @@ def _check(bench: Benchmark) -> None:
         raise PyriteError("HTTP cannot switch overlap off. Leave out --no-overlap.")
     if not bench.decode and (bench.clients > 1 or bench.mode != "feed"):
         raise PyriteError("--decode 0 goes with neither --clients nor --mode. Use 1 or more.")
-
-
-@contextmanager
-def _peak_memory(budget: int) -> Iterator[drive.Figures]:
-    """Yields figures that are filled in at the end."""
-    figures: drive.Figures = {}
-    if memory.cgroup_peak(budget):
-        yield figures
-        figures |= {"peak_bytes": memory.cgroup_peak(budget), "peak_of": "cgroup"}
-    else:
-        with memory.Peak(lambda: memory.process_memory(os.getpid()), SAMPLE_SECONDS) as peak:
-            yield figures
-        figures |= {"peak_bytes": peak.bytes, "peak_of": "processes"}

@@ -5,7 +5,7 @@ from pyrite.daemon.planner import Planner
 from pyrite.shared.checkpoint.folder import Checkpoint
 from pyrite.shared.checkpoint.hub import fetch_model
 from pyrite.shared.checkpoint.index import Index
-from pyrite.tools.disk import measure_bandwidth
+from pyrite.tools.bandwidth import measure_bandwidth
 
 
 def bandwidth(model: str) -> float:

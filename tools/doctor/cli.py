@@ -1,21 +1,12 @@
 """`pyrite-tools doctor`."""
 
 import shutil
-from typing import TYPE_CHECKING
 
 import click
 
 from pyrite.shared.sizes import format_size
 from pyrite.shared.terminal.command import ModelName, Size, echo
 from pyrite.tools.options import backend_option
-
-if TYPE_CHECKING:
-    from pyrite.tools.doctor.forecast import Forecast
-
-_CAVEAT = (
-    "Decode speeds are estimated from the two bandwidths alone, so a slow processor\n"
-    "gives less. `pyrite-tools bench` measures them."
-)
 
 
 @click.command()
@@ -32,7 +23,7 @@ def doctor(model: str | None, memory: int | None, backend: str) -> None:
     from pyrite.shared.checkpoint import hub
     from pyrite.shared.spec.model import ModelSpec
     from pyrite.shared.terminal.spinner import Spinner
-    from pyrite.tools.doctor import bandwidth
+    from pyrite.tools import bandwidth
     from pyrite.tools.machine import hardware
 
     name, zero_copy = choose_backend(backend)
@@ -45,7 +36,7 @@ def doctor(model: str | None, memory: int | None, backend: str) -> None:
         place = folder or bandwidth.download_folder()
         disk, memory_bytes_s, facts = bandwidth.of_disk(place), bandwidth.of_memory(), hardware()
     lines = {
-        "Machine": f"{facts.cpu}, {facts.cores} cores, {facts.system}",
+        "Machine": "{cpu}, {cores} cores, {system}".format_map(facts),
         "Memory": f"{format_size(total_memory())}, read at {format_size(memory_bytes_s)}/s",
         "Back end": name,
         "Zero-copy": "works" if zero_copy else "does not work, so weights are copied for use",
@@ -57,21 +48,9 @@ def doctor(model: str | None, memory: int | None, backend: str) -> None:
     if config is None:
         return
     with Spinner("Planning each form of the model"):
-        from pyrite.tools.doctor.forecast import Machine, forecast
+        from pyrite.tools.doctor.forecast import Machine, forecast, table
 
         budget = total_memory() // 3 if memory is None else memory
         machine = Machine(name, zero_copy, disk.bytes_s, memory_bytes_s)
         forecasts = forecast(config, folder, machine, budget)
-    echo(f"\n{model} ({config['model_type']})\n{_table(forecasts, budget)}")
-
-
-def _table(forecasts: list["Forecast"], budget: int) -> str:
-    rows: list[tuple[str, ...]] = [
-        ("Form", "Disk", "Smallest", "Recommended", "tok/s", f"tok/s in {format_size(budget)}")
-    ]
-    for each in forecasts:
-        sizes = map(format_size, (each.disk, each.smallest, each.recommended))
-        asked = f"{each.tok_s:.3g}" if each.tok_s else "too small"
-        rows.append((each.form, *sizes, f"{each.recommended_tok_s:.3g}", asked))
-    lines = ["{:<16}{:>8}{:>10}{:>13}{:>9}{:>17}".format(*row) for row in rows]
-    return "\n".join([*lines, _CAVEAT])
+    echo(f"\n{model} ({config['model_type']})\n{table(forecasts, budget)}")

@@ -1,8 +1,6 @@
 """What a model would need, and how fast it would decode, in each form that it can take."""
 
 import tempfile
-from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,12 +8,16 @@ from pyrite.daemon.planner import Planner
 from pyrite.shared.checkpoint.index import Index
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.plan import BackendName
-from pyrite.shared.sizes import round_up
+from pyrite.shared.sizes import format_size, round_up
 from pyrite.tools.doctor import sketch
 from pyrite.tools.pack.contents import Form
 
 WORKING_CONTEXT = 8192  # what the recommended budget leaves room for
 _PACKS: dict[Form, str] = {"lossless": "--lossless", "8-bit": "--bits 8", "4-bit": "--bits 4"}
+_CAVEAT = (
+    "Decode speeds are estimated from the two bandwidths alone, so a slow processor\n"
+    "gives less. `pyrite-tools bench` measures them."
+)
 
 
 class Machine(NamedTuple):
@@ -45,18 +47,16 @@ def forecast(
             extra = index.spec.count("num_nextn_predict_layers", "mtp_num_hidden_layers", or_=0)
             first = first._replace(disk=first.disk + extra * first.disk // index.spec.layers)
         found = [first]
-        for form, pack in _packs(index, Path(scratch)):
-            each, last = _forecast(form, pack, machine, memory), found[-1]
+        for form, flag in _PACKS.items():
+            try:
+                pack = sketch.of_pack(index, form, Path(scratch, form))
+            except PyriteError:  # such a pack would be no smaller
+                continue
+            each, last = _forecast(f"pack {flag}", pack, machine, memory), found[-1]
             # Where only the trunk can shrink, two forms may come to the same.
             if each._replace(form=last.form, disk=last.disk) != last:
                 found.append(each)
         return found
-
-
-def _packs(index: Index, scratch: Path) -> Iterator[tuple[str, Index]]:
-    for form, flag in _PACKS.items():
-        with suppress(PyriteError):  # such a pack would be no smaller
-            yield f"pack {flag}", sketch.of_pack(index, form, scratch / form)
 
 
 def _forecast(form: str, index: Index, machine: Machine, memory: int) -> Forecast:
@@ -83,3 +83,15 @@ def _forecast(form: str, index: Index, machine: Machine, memory: int) -> Forecas
 def _rounded_up(size: int) -> int:
     """To the three digits that are printed, so that the figure works as a budget."""
     return round_up(size, 10 ** (len(str(size)) - 3))
+
+
+def table(forecasts: list[Forecast], budget: int) -> str:
+    rows: list[tuple[str, ...]] = [
+        ("Form", "Disk", "Smallest", "Recommended", "tok/s", f"tok/s in {format_size(budget)}")
+    ]
+    for each in forecasts:
+        sizes = map(format_size, (each.disk, each.smallest, each.recommended))
+        asked = f"{each.tok_s:.3g}" if each.tok_s else "too small"
+        rows.append((each.form, *sizes, f"{each.recommended_tok_s:.3g}", asked))
+    lines = ["{:<16}{:>8}{:>10}{:>13}{:>9}{:>17}".format(*row) for row in rows]
+    return "\n".join([*lines, _CAVEAT])

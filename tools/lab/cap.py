@@ -26,7 +26,9 @@ def check_possible() -> Path:
     return group
 
 
-def run_capped(limit: int, command: Command, what: str, feed: str = "") -> str:
+def run_capped(limit: int | None, command: Command, what: str, feed: str = "") -> str:
+    if limit is None:
+        return run(command, what, feed)
     with limited(limit, check_possible()) as prefix:
         os.sync()
         DROP_CACHES.write_text("1")  # pages that are cached already would cost the group nothing

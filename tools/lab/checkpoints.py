@@ -12,8 +12,8 @@ from safetensors import safe_open
 from safetensors.numpy import save_file
 
 from pyrite.shared.checkpoint.folder import SHARD_INDEX, read_config
-from pyrite.tools.lab import flash
-from pyrite.tools.lab.twin import DEEPSEEK_V2_LITE, Shard, Twin
+from pyrite.tools.lab import flash, twin
+from pyrite.tools.lab.twin import DEEPSEEK_V2_LITE, Shard
 
 WIDENING = 4  # a power of two, so that dividing by it is exact
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
@@ -28,7 +28,7 @@ def build_wide(granite: Path, out: Path) -> None:
 
 def build_twin(granite: Path, out: Path, layers: int) -> None:
     config = DEEPSEEK_V2_LITE | {"num_hidden_layers": layers}
-    _write(out, config, Twin(config).shards(), granite)
+    _write(out, config, twin.shards(config), granite)
 
 
 def build_v4(granite: Path, out: Path) -> None:

@@ -1,10 +1,13 @@
 """The commands with which Pyrite's maintainers measure it."""
 
+import fnmatch
 import json
 import math
 import sys
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any, TypeVar
 
 import click
 
@@ -12,6 +15,8 @@ from pyrite.shared.errors import PyriteError
 from pyrite.shared.terminal.command import ModelName, Size, echo
 from pyrite.tools.bench.cli import clean_up_on_signals
 from pyrite.tools.options import text_option
+
+Item = TypeVar("Item")
 
 lab = click.Group()
 _command = partial(lab.command, context_settings={"show_default": True})
@@ -22,6 +27,15 @@ _peer_python = click.option(
     show_default="this one",
     help="A Python that has llama-cpp-python.",
 )
+
+
+def select(patterns: Sequence[str], items: Mapping[str, Item]) -> dict[str, Item]:
+    """The items whose names match, in their own order. No pattern means all."""
+    for pattern in patterns:
+        if not fnmatch.filter(items, pattern):
+            raise PyriteError(f"There is no case {pattern!r}. The cases are {', '.join(items)}.")
+    chosen = {name for pattern in patterns or ["*"] for name in fnmatch.filter(items, pattern)}
+    return {name: item for name, item in items.items() if name in chosen}
 
 
 @_command()
@@ -65,7 +79,6 @@ def compare(
     from pyrite.tools.lab.cases import CASES
     from pyrite.tools.lab.compare import HEADER, Comparison, trials_of
     from pyrite.tools.lab.llama import Llama
-    from pyrite.tools.lab.patterns import select
     from pyrite.tools.lab.workloads import Workloads
 
     clean_up_on_signals()
@@ -106,7 +119,6 @@ def timings(model: str, patterns: tuple[str, ...], memory: int | None) -> None:
     A CASE is the name in a row of the table, or a pattern such as 'http*'. The default is all.
     They run in a temporary home, with a service of their own.
     """
-    from pyrite.tools.lab.patterns import select
     from pyrite.tools.lab.rig import open_rig
     from pyrite.tools.lab.timing_cases import CASES
     from pyrite.tools.lab.timings import lines
@@ -125,14 +137,7 @@ def timings(model: str, patterns: tuple[str, ...], memory: int | None) -> None:
 @click.option("--passages", type=click.IntRange(1, 32), default=4, help="Each is 512 tokens.")
 @click.option("--memory", type=Size(), help="The budget for running each model.")
 @_peer_python
-def quality(
-    model: str,
-    others: tuple[str, ...],
-    text: Path | None,
-    passages: int,
-    memory: int | None,
-    peer_python: Path,
-) -> None:
+def quality(peer_python: Path, passages: int, **options: Any) -> None:
     """Measure what quantizing costs.
 
     Prints how far the predictions of each OTHER, a pack or a GGUF file, are from MODEL's.
@@ -140,8 +145,7 @@ def quality(
     from pyrite.tools.lab.llama import Llama
     from pyrite.tools.lab.quality import table
 
-    llama = Llama(peer_python, Path())
-    for line in table(model, others, text, passages, memory, llama):
+    for line in table(count=passages, llama=Llama(peer_python, Path()), **options):
         echo(line)
 
 

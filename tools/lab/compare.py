@@ -4,7 +4,7 @@ import json
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
@@ -21,7 +21,6 @@ from pyrite.tools.lab.workloads import Workloads
 from pyrite.tools.passages import passages
 
 HEADER = table.header("Workload", "Figure", "Pyrite", "Against", "Ratio", "Target", "Runs", left=7)
-Runner = Callable[[children.Command, str, str], str]
 
 
 def trials_of(rows: list[Row]) -> list[Trial]:
@@ -78,7 +77,8 @@ class Comparison:
         ]
         options += ["--warm"] * (trial.memory == "all") + [f"--text={self.text}"] * bool(self.text)
         command: children.Command = [*children.TOOLS, "bench", path, *options]
-        return dict(json.loads(_runner(trial, int(memory))(command, "Pyrite", "")))
+        limit = None if trial.memory == "all" else int(memory)
+        return dict(json.loads(cap.run_capped(limit, command, "Pyrite")))
 
     def _peer(self, trial: Trial, path: Path) -> dict[str, Any]:
         in_ram = trial.memory == "all"
@@ -89,7 +89,7 @@ class Comparison:
         settings["flash_attn_type"] = int(trial.flash)
         figures = self.workloads.llama.call(
             "measure",
-            _runner(trial, 0 if in_ram else int(trial.memory)),
+            None if in_ram else int(trial.memory),
             path=path,
             passages=passages(self.text, trial.clients, trial.prefill + trial.decode + 1),
             prefill=trial.prefill,
@@ -140,10 +140,6 @@ def name_of(trial: Trial) -> str:
     parts += [f"{trial.clients} clients"] * (trial.clients > 1)
     parts += [trial.mode] * (trial.mode != "feed") + ["no overlap"] * (not trial.overlap)
     return ", ".join(parts + ["no flash attention"] * (not trial.flash))
-
-
-def _runner(trial: Trial, limit: int) -> Runner:
-    return children.run if trial.memory == "all" else partial(cap.run_capped, limit)
 
 
 def _amount(figure: str, value: float) -> str:

@@ -5,7 +5,6 @@ import shutil
 import sys
 import tarfile
 import tempfile
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from importlib.util import find_spec
@@ -17,6 +16,7 @@ import psutil
 from pyrite.shared.checkpoint.hub import CONFIG
 from pyrite.shared.errors import PyriteError
 from pyrite.tools.bench.children import Command, run
+from pyrite.tools.lab.cap import run_capped
 
 PACKAGE = "llama-cpp-python"
 THREADS = psutil.cpu_count() or 1
@@ -37,12 +37,12 @@ class Llama:
                 "transformers and sentencepiece there, or name another with --peer-python."
             ) from error
 
-    def call(
-        self, function: str, runner: Callable[[Command, str, str], str] = run, **arguments: Any
-    ) -> Any:
+    def call(self, function: str, limit: int | None = None, **arguments: Any) -> Any:
         # -I keeps the script's neighbours from shadowing modules of the same name.
         command: Command = [self.python, "-I", Path(__file__).with_name("peer.py"), function]
-        return json.loads(runner(command, "llama.cpp", json.dumps(arguments, default=str)))
+        return json.loads(
+            run_capped(limit, command, "llama.cpp", json.dumps(arguments, default=str))
+        )
 
     def convert(self, checkpoint: Path, out: Path) -> None:
         script = self._source() / "convert_hf_to_gguf.py"
@@ -56,9 +56,6 @@ class Llama:
             Path(folder, CONFIG).write_text(json.dumps(config))
             options: Command = [folder, "--outtype", "bf16", "--outfile", out]
             run([self.python, script, *options], "Converting to GGUF")
-
-    def quantize(self, source: Path, out: Path, kind: str) -> None:
-        self.call("quantize", source=source, out=out, kind=kind, threads=THREADS)
 
     def _source(self) -> Path:
         """llama.cpp's tree, from the source archive of the very release that is installed."""

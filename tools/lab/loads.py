@@ -11,7 +11,7 @@ from pyrite.client.connection import stream
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.requests import Generate, Raw
 from pyrite.shared.service.home import Home
-from pyrite.tools.bench.web import Gateway
+from pyrite.tools.bench.session import Gateway
 
 CHAT, COUNT = "/v1/chat/completions", "/v1/messages/count_tokens"
 REFUSALS = {400: "invalid", 413: "invalid", 429: "busy"}

@@ -93,6 +93,5 @@ def _tokenize(model: Any, passage: str, count: int) -> list[int]:
 
 if __name__ == "__main__":
     lc.llama_backend_init()
-    functions: dict[str, Any] = {"version": version, "quantize": quantize, "measure": measure}
-    functions["logits"] = logits
+    functions: dict[str, Any] = {f.__name__: f for f in (version, quantize, measure, logits)}
     print(json.dumps(functions[sys.argv[1]](**json.load(sys.stdin))))

@@ -9,17 +9,14 @@ import numpy as np
 
 from pyrite.daemon.backends import choose_backend
 from pyrite.daemon.planner import Planner
-from pyrite.shared.checkpoint.folder import Checkpoint, read_config
+from pyrite.shared.checkpoint.folder import Checkpoint
 from pyrite.shared.checkpoint.hub import fetch_model
 from pyrite.shared.checkpoint.index import Index
 from pyrite.shared.errors import PyriteError
-from pyrite.shared.requests import Raw
 from pyrite.shared.sizes import format_size
-from pyrite.tools.embedded import open_model
+from pyrite.tools.embedded import open_model, tokenize
 from pyrite.tools.lab.llama import Llama
 from pyrite.tools.lab.table import header, row
-from pyrite.tools.passages import first_tokens, passages
-from pyrite.worker.text.text import Text
 
 PASSAGE_TOKENS = 512
 HEADER = header("Model", "Size", "Perplexity", "KL divergence", "Same top token", left=1)
@@ -44,18 +41,15 @@ def table(
     folder = fetch_model(model)
     paths = [Path(name) if name.endswith(".gguf") else fetch_model(name) for name in others]
     sizes = [_size(path) for path in (folder, *paths)]
-    encoder = Text(folder, read_config(folder))
-    tokens = [
-        first_tokens(encoder.encode(Raw(passage)).tokens, PASSAGE_TOKENS)
-        for passage in passages(text, count, PASSAGE_TOKENS)
-    ]
+    tokens = tokenize(Index(folder), text, count, PASSAGE_TOKENS)
     reference = _pyrite_logits(folder, tokens, memory)
     yield HEADER
     yield _row(model, sizes[0], score(reference, reference, tokens))
     for path, size in zip(paths, sizes[1:], strict=True):
-        is_gguf = path.is_file()
         logits = (
-            _peer_logits(llama, path, tokens) if is_gguf else _pyrite_logits(path, tokens, memory)
+            _peer_logits(llama, path, tokens)
+            if path.is_file()
+            else _pyrite_logits(path, tokens, memory)
         )
         if logits.shape != reference.shape:
             raise PyriteError(f"{path} has another vocabulary. Name only forms of {model}.")

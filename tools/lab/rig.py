@@ -24,8 +24,7 @@ from pyrite.shared.requests import Turn
 from pyrite.shared.service import control
 from pyrite.shared.service.lock import daemon_pid
 from pyrite.tools.bench import children, memory
-from pyrite.tools.bench.session import Session, temporary_session
-from pyrite.tools.bench.web import Gateway
+from pyrite.tools.bench.session import Gateway, Session, temporary_session
 from pyrite.tools.passages import first_tokens, passages
 
 CONTEXT = 4096

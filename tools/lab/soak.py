@@ -10,7 +10,6 @@ import signal
 import statistics
 import subprocess
 import sys
-import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator
@@ -29,8 +28,7 @@ from pyrite.shared.protocol.status import Status
 from pyrite.shared.requests import Chat, Generate, Sampling, Turn
 from pyrite.shared.service import processes
 from pyrite.shared.service.home import Home
-from pyrite.tools.bench.session import Session, child_pids, is_ready, temporary_session
-from pyrite.tools.bench.web import Gateway
+from pyrite.tools.bench.session import Gateway, Session, child_pids, is_ready, temporary_session
 from pyrite.tools.lab import cap, loads
 from pyrite.tools.passages import passages
 
@@ -80,8 +78,7 @@ class Soak:
         self._end = time.monotonic() + seconds
         self._heard: dict[int, float] = {}  # when each client last had an event
         self._pids = child_pids(get_status(self._home))
-        self._lock = threading.Lock()
-        self.outcomes: Counter[str] = Counter()
+        self._outcomes: list[str] = []  # which every client's thread appends to
 
     def run(self, clients: int, kill_every: float) -> dict[str, Any]:
         samples: list[dict[str, int]] = []
@@ -92,11 +89,12 @@ class Soak:
             while time.monotonic() + kill_every < self._end:
                 time.sleep(kill_every - (restarts[-1] if restarts else 0))
                 samples.append(_resources(status := get_status(self._home)))
-                self._check_processes(status)
+                if child_pids(status) != self._pids:
+                    self._fail("A process died that the soak did not kill")
                 restarts.append(self._session.kill_worker())
                 self._pids = child_pids(get_status(self._home))
                 if time.monotonic() - min(self._heard.values()) > HANG_SECONDS:
-                    self._count("hung")
+                    self._outcomes.append("hung")
                     os.kill(status.daemon_pid, signal.SIGTERM)  # frees the clients
                     break
             for client in running:
@@ -107,7 +105,7 @@ class Soak:
         third = max(len(samples) // 3, 1)
         return {
             **dict.fromkeys(("right", "disconnected", "interrupted", "wrong", "hung", "failed"), 0),
-            **self.outcomes,
+            **Counter(self._outcomes),
             "workers_killed": len(restarts),
             "median_restart_s": statistics.median(restarts),
             "longest_restart_s": max(restarts),
@@ -127,16 +125,16 @@ class Soak:
                     for count, piece in enumerate(pieces):
                         self._heard[seed], text = time.monotonic(), text + piece
                         if count == patience:
-                            self._count("disconnected" if expected.startswith(text) else "wrong")
+                            right = expected.startswith(text)
+                            self._outcomes.append("disconnected" if right else "wrong")
                             break
                     else:
-                        self._count("right" if text == expected else "wrong")
+                        self._outcomes.append("right" if text == expected else "wrong")
             except (PyriteError, OSError, LookupError) as error:
                 if "worker stopped" in str(error):  # which the service must say when one is killed
-                    self._count("interrupted" if expected.startswith(text) else "wrong")
+                    self._outcomes.append("interrupted" if expected.startswith(text) else "wrong")
                 else:
-                    print(f"A request failed: {error!r}", file=sys.stderr)
-                    self._count("failed")
+                    self._fail(f"A request failed: {error!r}")
                     time.sleep(1)
 
     def _costly_client(self) -> None:
@@ -146,19 +144,13 @@ class Soak:
             time.sleep(LOAD_GAP_SECONDS)
             for outcome in loads.apply(load, self._home):
                 if loads.is_harmless(outcome) or outcome == "unavailable":  # by a worker's death
-                    self._count("costly")
+                    self._outcomes.append("costly")
                 else:
-                    print(f"The load {name} failed: {outcome}", file=sys.stderr)
-                    self._count("failed")
+                    self._fail(f"The load {name} failed: {outcome}")
 
-    def _check_processes(self, status: Status) -> None:
-        if child_pids(status) != self._pids:
-            print("A process died that the soak did not kill", file=sys.stderr)
-            self._count("failed")
-
-    def _count(self, outcome: str) -> None:
-        with self._lock:
-            self.outcomes[outcome] += 1
+    def _fail(self, message: str) -> None:
+        print(message, file=sys.stderr)
+        self._outcomes.append("failed")
 
 
 @contextmanager

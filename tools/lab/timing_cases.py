@@ -31,21 +31,17 @@ def _command(line: str, before: Callable[[Rig], None] = Rig.down, *inputs: Any) 
 
 
 def _with_pool(line: str, *inputs: Any) -> Case:
-    return _command(line, Rig.down, *inputs)._replace(
-        step=partial(Rig.command_with_pool, template=line)
-    )
+    step = partial(Rig.command_with_pool, template=line)
+    return Case(step, Rig.down, *inputs)._replace(fresh=True)
 
 
 def _ask(line: str, before: Callable[[Rig], None] = Rig.up, piped: bool = True) -> Case:
     return Case(partial(Rig.command, template=line, piped=piped), before, *PROMPTS)
 
 
-def _post(route: str, body: Callable[[str], dict[str, Any]]) -> dict[str, Case]:
-    return {f"http {route}": Case(partial(Rig.http, route=route, body=body), Rig.up, *PROMPTS)}
-
-
-def _get(route: str) -> dict[str, Case]:
-    return {f"http {route}": Case(partial(Rig.http, route=route), Rig.up)}
+def _http(route: str, body: Callable[[str], dict[str, Any]] | None = None) -> dict[str, Case]:
+    step = partial(Rig.http, route=route, body=body)
+    return {f"http {route}": Case(step, Rig.up, *PROMPTS) if body else Case(step, Rig.up)}
 
 
 def _turn(text: str) -> dict[str, Any]:
@@ -68,15 +64,15 @@ CASES: dict[str, Case] = {
     "client chat PROMPT": _ask(f"{CHAT} {{prompt}}", piped=False),
     "client chat, piped": _ask(CHAT),
     "python Client.chat": _ask(PYTHON),
-    **_post("/v1/chat/completions", lambda text: _turn(text) | ANSWER),
-    **_post("/v1/completions", lambda text: {"prompt": text} | ANSWER),
-    **_post("/v1/responses", lambda t: {"input": t, "max_output_tokens": ANSWER_TOKENS} | ANSWER),
-    **_post("/v1/messages", lambda text: _turn(text) | ANSWER),
-    **_post("/v1/messages/count_tokens", _turn),
-    **_post("/infill", lambda text: {"input_prefix": text, "input_suffix": ""} | ANSWER),
-    **_get("/v1/models"),
-    **_get("/health"),
-    **_get("/metrics"),
+    **_http("/v1/chat/completions", lambda text: _turn(text) | ANSWER),
+    **_http("/v1/completions", lambda text: {"prompt": text} | ANSWER),
+    **_http("/v1/responses", lambda t: {"input": t, "max_output_tokens": ANSWER_TOKENS} | ANSWER),
+    **_http("/v1/messages", lambda text: _turn(text) | ANSWER),
+    **_http("/v1/messages/count_tokens", _turn),
+    **_http("/infill", lambda text: {"input_prefix": text, "input_suffix": ""} | ANSWER),
+    **_http("/v1/models"),
+    **_http("/health"),
+    **_http("/metrics"),
     "client status": _command("pyrite-client status", Rig.up),
     "client top --svg": _command("pyrite-client top --svg {out}.svg", Rig.up),
     "client logs": _command("pyrite-client logs", Rig.up),

@@ -3,7 +3,6 @@
 import statistics
 import time
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
 
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.sizes import format_size
@@ -15,12 +14,6 @@ from pyrite.tools.lab.timing_cases import Case
 HEADER = table.header("Case", "Input", "Cold", "Warm", "Process", "Service", left=1)
 WARM_RUNS, WARM_SECONDS = 5, 1.0  # a warm run is repeated until either is reached
 SAMPLE_SECONDS = 0.5
-
-
-class Run(NamedTuple):
-    seconds: float
-    process_bytes: int
-    service_bytes: int
 
 
 def lines(rig: Rig, cases: Mapping[str, Case]) -> Iterator[str]:
@@ -45,17 +38,17 @@ def _cells(rig: Rig, case: Case, size: int) -> list[str]:
     warm = [_run(rig, case)]
     while len(warm) < WARM_RUNS and time.monotonic() - start < WARM_SECONDS:
         warm.append(_run(rig, case))
-    times = cold.seconds, statistics.median(run.seconds for run in warm)
-    runs = [cold, *warm]
-    peaks = max(run.process_bytes for run in runs), max(run.service_bytes for run in runs)
+    seconds, *sizes = zip(cold, *warm, strict=True)
+    times, peaks = (seconds[0], statistics.median(seconds[1:])), map(max, sizes)
     return [*map(_duration, times), *(format_size(peak) if peak else "" for peak in peaks)]
 
 
-def _run(rig: Rig, case: Case) -> Run:
+def _run(rig: Rig, case: Case) -> tuple[float, int, int]:
+    """The seconds, the peak of the process and the peak of the service."""
     case.before(rig)
     with memory.Peak(rig.service_memory, SAMPLE_SECONDS) as peak:
         reading = case.step(rig)
-    return Run(*reading, peak.bytes)
+    return *reading, peak.bytes
 
 
 def _duration(seconds: float) -> str:

@@ -1,6 +1,8 @@
 """DeepSeek-Coder-V2-Lite's tensor names and shapes, with random weights."""
 
+import math
 from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -30,58 +32,46 @@ DEEPSEEK_V2_LITE: dict[str, Any] = {
 Shard = dict[str, np.ndarray]
 
 
-class Twin:
-    def __init__(self, config: dict[str, Any]) -> None:
-        self._config, self._hidden = config, config["hidden_size"]
-        self._rng = np.random.default_rng(0)
-        # Each matrix is a window on one stretch of noise: drawing them all would take minutes.
-        self._noise = (self._rng.standard_normal(1 << 28, np.float32) * 0.02).astype(bfloat16)
+def shards(config: dict[str, Any]) -> Iterator[Shard]:
+    c, hidden, rng = SimpleNamespace(**config), config["hidden_size"], np.random.default_rng(0)
+    # Each matrix is a window on one stretch of noise: drawing them all would take minutes.
+    noise = (rng.standard_normal(1 << 28, np.float32) * 0.02).astype(bfloat16)
 
-    def shards(self) -> Iterator[Shard]:
-        vocabulary = self._config["vocab_size"]
-        # Embeddings at unit scale keep tokens distinct through the layers. Otherwise every token
-        # picks the same experts, and any cache looks perfect.
-        embeddings = self._matrix(vocabulary, self._hidden) * bfloat16(64)
-        yield {
-            "model.embed_tokens.weight": embeddings,
-            "model.norm.weight": np.ones(self._hidden, bfloat16),
-            "lm_head.weight": self._matrix(vocabulary, self._hidden),
-        }
-        for layer in range(self._config["num_hidden_layers"]):
-            dense = layer < self._config["first_k_dense_replace"]
-            tensors = self._attention()
-            tensors |= self._mlp("mlp", self._config["intermediate_size"]) if dense else self._moe()
-            yield {f"model.layers.{layer}.{name}.weight": t for name, t in tensors.items()}
+    def tensor(*shape: int) -> np.ndarray:
+        if len(shape) == 1:  # a norm
+            return np.ones(shape, bfloat16)
+        start = rng.integers(noise.size - math.prod(shape))
+        return noise[start : start + math.prod(shape)].reshape(shape)
 
-    def _attention(self) -> Shard:
-        config, hidden = self._config, self._hidden
-        heads, rank = config["num_attention_heads"], config["kv_lora_rank"]
-        nope, rope, value = (config[f"{part}_head_dim"] for part in ("qk_nope", "qk_rope", "v"))
-        return {
-            "input_layernorm": np.ones(hidden, bfloat16),
-            "post_attention_layernorm": np.ones(hidden, bfloat16),
-            "self_attn.q_proj": self._matrix(heads * (nope + rope), hidden),
-            "self_attn.kv_a_proj_with_mqa": self._matrix(rank + rope, hidden),
-            "self_attn.kv_a_layernorm": np.ones(rank, bfloat16),
-            "self_attn.kv_b_proj": self._matrix(heads * (nope + value), rank),
-            "self_attn.o_proj": self._matrix(hidden, heads * value),
-        }
+    # Embeddings at unit scale keep tokens distinct through the layers. Otherwise every token
+    # picks the same experts, and any cache looks perfect.
+    yield {
+        "model.embed_tokens.weight": tensor(c.vocab_size, hidden) * bfloat16(64),
+        "model.norm.weight": tensor(hidden),
+        "lm_head.weight": tensor(c.vocab_size, hidden),
+    }
+    for layer in range(c.num_hidden_layers):
+        shapes = _layer_shapes(c, dense=layer < c.first_k_dense_replace)
+        yield {f"model.layers.{layer}.{name}.weight": tensor(*s) for name, s in shapes.items()}
 
-    def _moe(self) -> Shard:
-        experts, width = self._config["n_routed_experts"], self._config["moe_intermediate_size"]
-        tensors = {"mlp.gate": self._matrix(experts, self._hidden)}
-        tensors |= self._mlp("mlp.shared_experts", width * self._config["n_shared_experts"])
-        for expert in range(experts):
-            tensors |= self._mlp(f"mlp.experts.{expert}", width)
-        return tensors
 
-    def _mlp(self, path: str, width: int) -> Shard:
-        return {
-            f"{path}.gate_proj": self._matrix(width, self._hidden),
-            f"{path}.up_proj": self._matrix(width, self._hidden),
-            f"{path}.down_proj": self._matrix(self._hidden, width),
-        }
-
-    def _matrix(self, rows: int, cols: int) -> np.ndarray:
-        start = self._rng.integers(self._noise.size - rows * cols)
-        return self._noise[start : start + rows * cols].reshape(rows, cols)
+def _layer_shapes(c: SimpleNamespace, dense: bool) -> dict[str, tuple[int, ...]]:
+    hidden, heads, rank = c.hidden_size, c.num_attention_heads, c.kv_lora_rank
+    shapes: dict[str, tuple[int, ...]] = {
+        "input_layernorm": (hidden,),
+        "post_attention_layernorm": (hidden,),
+        "self_attn.q_proj": (heads * (c.qk_nope_head_dim + c.qk_rope_head_dim), hidden),
+        "self_attn.kv_a_proj_with_mqa": (rank + c.qk_rope_head_dim, hidden),
+        "self_attn.kv_a_layernorm": (rank,),
+        "self_attn.kv_b_proj": (heads * (c.qk_nope_head_dim + c.v_head_dim), rank),
+        "self_attn.o_proj": (hidden, heads * c.v_head_dim),
+    }
+    mlps = {"mlp": c.intermediate_size}
+    if not dense:
+        shapes["mlp.gate"] = c.n_routed_experts, hidden
+        mlps = {"mlp.shared_experts": c.moe_intermediate_size * c.n_shared_experts}
+        mlps |= {f"mlp.experts.{n}": c.moe_intermediate_size for n in range(c.n_routed_experts)}
+    for path, width in mlps.items():
+        shapes[f"{path}.gate_proj"] = shapes[f"{path}.up_proj"] = width, hidden
+        shapes[f"{path}.down_proj"] = hidden, width
+    return shapes

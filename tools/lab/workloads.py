@@ -14,7 +14,7 @@ from pyrite.shared.checkpoint.hub import fetch_model
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.sizes import format_size
 from pyrite.tools.bench.children import TOOLS, call, run
-from pyrite.tools.lab.llama import Llama
+from pyrite.tools.lab.llama import THREADS, Llama
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 TWIN_LAYERS = 27
@@ -47,10 +47,12 @@ class Workloads:
         """Build `name` if it is missing. With `prune`, others but `keep` may make room for it."""
         if (out := self.path(name)).exists():
             return out
-        source = self.build(source_of(name), keep)
+        base, _, form = name.partition("-")
+        parent = f"{base}-bf16.gguf" if form.startswith("q") else base if form else "small"
+        source = self.build(parent, keep)
         draft = out.with_name(f".draft-{out.name}")  # so that what has its name is whole
         _delete(draft)
-        self._make_room(name, {*keep, source_of(name)})
+        self._make_room(name, {*keep, parent})
         self.report(f"Building {out}")
         start = time.perf_counter()
         try:
@@ -73,7 +75,8 @@ class Workloads:
         elif form == "bf16.gguf":
             self.llama.convert(source, out)
         else:
-            self.llama.quantize(source, out, form.removesuffix(".gguf"))
+            kind = form.removesuffix(".gguf")
+            self.llama.call("quantize", source=source, out=out, kind=kind, threads=THREADS)
 
     def _make_room(self, name: str, keep: set[str]) -> None:
         base, _, form = name.partition("-")
@@ -90,13 +93,6 @@ class Workloads:
             raise PyriteError(
                 f"{name} needs {format_size(needed)} and {self.work} has {format_size(free)}. {fix}"
             )
-
-
-def source_of(name: str) -> str:
-    base, _, form = name.partition("-")
-    if not form:
-        return "small"
-    return f"{base}-bf16.gguf" if form.startswith("q") else base
 
 
 def _delete(path: Path) -> None:

@@ -121,15 +121,12 @@ def _expert(number: int, expert: Expert, format: Format | None) -> Block:
         path, _ = names.split_name(stored.tensors["weight"].name)
         if not names.PER_EXPERT.search(path):
             path = _AFTER_MOE_BLOCK.sub(f".experts.{number}.{projection}_proj", path, count=1)
-        block += _projection(path, stored, format)
+        tensors = {f"{path}.{role}": tensor for role, tensor in stored.tensors.items()}
+        bias = tensors.pop(f"{path}.bias", None)  # which is copied, whatever becomes of the matrix
+        block.append(Entry(tensors, path, stored, _target(stored, format)))
+        if bias:
+            block.append(Entry({f"{path}.bias": bias}))
     return block
-
-
-def _projection(path: str, stored: Stored, format: Format | None) -> list[Entry]:
-    tensors = {f"{path}.{role}": tensor for role, tensor in stored.tensors.items()}
-    bias = tensors.pop(f"{path}.bias", None)  # which is copied, whatever becomes of the matrix
-    matrix = Entry(tensors, path, stored, _target(stored, format))
-    return [matrix, Entry({f"{path}.bias": bias})] if bias else [matrix]
 
 
 def _target(stored: Stored, format: Format | None) -> Format | None:

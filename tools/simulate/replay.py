@@ -1,11 +1,11 @@
 """Replay requests through the daemon's own cache, under its policy or under a yardstick."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
-from pyrite.daemon.pool.cache import Cache, Policy
+from pyrite.daemon.pool.cache import Cache
 from pyrite.daemon.pool.eviction import NextUse
 
 
@@ -14,10 +14,6 @@ class Step(NamedTuple):
 
     blocks: list[int]
     routes: Sequence[Sequence[int]] = ()
-
-
-class Observer(Policy, Protocol):
-    def observe(self, blocks: Sequence[int], routes: Sequence[Sequence[int]]) -> None: ...
 
 
 class LeastRecent:
@@ -49,6 +45,7 @@ class Belady:
         return self._next[blocks]
 
 
+Observer = NextUse | LeastRecent | Belady
 POLICIES: dict[str, Callable[[list[int], int, list[Step]], Observer]] = {
     "pyrite": lambda positions, top_k, steps: NextUse(positions, top_k),
     "lru": lambda positions, top_k, steps: LeastRecent(len(positions)),

@@ -2,7 +2,7 @@
 
 import io
 import zipfile
-from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,9 +12,7 @@ from pyrite.shared.checkpoint.index import Index
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.files import write_private
 from pyrite.shared.plan import Plan
-from pyrite.shared.requests import Raw
 from pyrite.shared.terminal.spinner import Spinner
-from pyrite.tools.passages import first_tokens
 
 VERSION = 1
 CHUNK = 256  # tokens of a pass; each needs logits, or the last layer would skip it
@@ -33,28 +31,23 @@ def token_bytes(index: Index) -> int:
 
 
 def record(
-    index: Index, plan: Plan, text: str, prefill: int, decode: int, spinner: Spinner
+    index: Index, plan: Plan, text: Path | None, prefill: int, decode: int, spinner: Spinner
 ) -> Trace:
     """Run the model over `text`. Routing is causal, so large chunks choose as decode would."""
-    from pyrite.tools.embedded import open_model
-    from pyrite.worker.text import Text
+    from pyrite.tools.embedded import open_model, tokenize
 
-    encoder = Text(index.checkpoint.folder, index.config)
-    tokens = first_tokens(encoder.encode(Raw(text)).tokens, prefill + decode)
+    [tokens] = tokenize(index, text, 1, prefill + decode)
     with open_model(index, plan) as (runtime, _):
         footprint, length = plan.footprint, len(tokens)
         runtime.pool.lease(footprint.kv(length) + footprint.scratch(plan.chunk, length))
         seen: list[list[np.ndarray]] = [[] for _ in runtime.moe_layers]
 
-        def tapped(run: Callable[..., Any], rows: list[np.ndarray]) -> Callable[..., Any]:
-            def tap(step: Any, x: Any, indices: Any, *rest: Any) -> Any:
-                rows.append(np.array(runtime.trunk.to_numpy(indices)[0], np.uint16))
-                return run(step, x, indices, *rest)
-
-            return tap
+        def tap(run: Any, rows: list[Any], step: Any, x: Any, chosen: Any, *rest: Any) -> Any:
+            rows.append(np.array(runtime.trunk.to_numpy(chosen)[0], np.uint16))
+            return run(step, x, chosen, *rest)
 
         for layer, rows in zip(runtime.moe_layers, seen, strict=True):
-            layer.run = tapped(layer.run, rows)  # type: ignore[method-assign]
+            layer.run = partial(tap, layer.run, rows)  # type: ignore[method-assign]
         cache, timed = runtime.new_cache(), min(TIMED_TOKENS, decode)
         bulk, costs = tokens[:-timed], []
         for start in range(0, len(bulk), CHUNK):
@@ -88,8 +81,12 @@ def load(path: Path, index: Index) -> Trace:
             }
         if (version := int(fields["version"])) > VERSION:
             raise PyriteError(f"{path} is a trace of the later version {version}. Upgrade Pyrite.")
-        trace = Trace(fields["experts"], int(fields["prefill"]), float(fields["compute_bytes_s"]))
-        _check(trace)
+        experts = fields["experts"]
+        trace = Trace(experts, int(fields["prefill"]), float(fields["compute_bytes_s"]))
+        typed = experts.ndim == 3 and experts.size and experts.dtype.kind == "u"
+        distinct = typed and np.diff(np.sort(experts)).all()
+        if not (distinct and 0 < trace.prefill < len(experts) and trace.compute_bytes_s > 0):
+            raise ValueError("malformed")
     except OSError as error:
         raise PyriteError(
             f"Cannot read {path}: {error.strerror or error}. Check its name."
@@ -102,11 +99,3 @@ def load(path: Path, index: Index) -> Trace:
     if trace.experts.shape[1] != len(counts) or (trace.experts.max((0, 2)) >= counts).any():
         raise PyriteError(f"{path} was recorded on a model of another shape. Record it anew.")
     return trace
-
-
-def _check(trace: Trace) -> None:
-    experts = trace.experts
-    typed = experts.ndim == 3 and experts.size and experts.dtype.kind == "u"
-    distinct = typed and np.diff(np.sort(experts)).all()
-    if not (distinct and 0 < trace.prefill < len(experts) and trace.compute_bytes_s > 0):
-        raise ValueError("malformed")

@@ -14,8 +14,7 @@ from pyrite.shared.checkpoint.index import Index
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.plan import Plan
 from pyrite.shared.terminal.spinner import Spinner
-from pyrite.tools.disk import measure_bandwidth
-from pyrite.tools.passages import passages
+from pyrite.tools.bandwidth import measure_bandwidth
 from pyrite.tools.simulate import routing
 from pyrite.tools.simulate.replay import POLICIES, Step, replay
 from pyrite.tools.simulate.routing import Trace, token_bytes
@@ -61,9 +60,8 @@ def sweep(
         for memory in sorted(budgets) or _default_budgets(planner, tokens)
     }
     if not recorded:
-        [passage] = passages(text, 1, tokens)
         plan = planner.plan(None, context)
-        recorded = routing.record(index, plan, passage, prefill, decode, spinner)
+        recorded = routing.record(index, plan, text, prefill, decode, spinner)
     if save:
         routing.save(recorded, save)
     spinner.text = "Measuring the disk"

@@ -6,6 +6,7 @@ step starts from the same input in both, and an error shows where it is made, no
 follows.
 """
 
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -22,17 +23,14 @@ FREE, LED = 0, 1
 class _Comparison:
     def __init__(self, trace: steps.Trace) -> None:
         self.outputs = {key: torch.from_numpy(array) for key, array in trace.outputs.items()}
-        self.errors: Errors = {}
+        self.errors: Errors = defaultdict(dict)
         self.agreed: dict[int, torch.Tensor] = {}  # by layer, the tokens that chose alike
-
-    def note(self, step: str, layer: int | None, error: float) -> None:
-        self.errors.setdefault(step, {})[layer] = error
 
     def lead(self, step: str, layer: int, states: torch.Tensor) -> torch.Tensor:
         ours = self.outputs.pop((step, layer)).reshape(states[LED].shape)
         # A token that went to other experts is counted under routing, and only there.
         rows = self.agreed.get(layer, ...) if step == steps.FEED_FORWARD else ...
-        self.note(step, layer, relative_error(ours[rows], states[LED][rows]))
+        self.errors[step][layer] = relative_error(ours[rows], states[LED][rows])
         return torch.stack([states[FREE], ours])
 
     def before_first(self, _: Any, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -46,13 +44,13 @@ class _Comparison:
     def after_experts(self, layer: int, _: Any, arguments: Any, result: torch.Tensor) -> None:
         chosen, weights, result = (each.chunk(2)[LED] for each in (*arguments[1:], result))
         same = self.outputs[steps.ROUTING, layer].long()[:, :, None] == chosen[:, None, :]
-        self.note(steps.ROUTING, layer, 1 - same.any(1).float().mean().item())
+        self.errors[steps.ROUTING][layer] = 1 - same.any(1).float().mean().item()
         self.agreed[layer] = rows = same.any(1).all(-1)
         # transformers only gives the weighted sum, so weigh Pyrite's outputs as it did.
         each = self.outputs.pop((steps.EXPERTS, layer))
         ours = torch.einsum("tod,tor,tr->td", each, same.float(), weights)
         theirs = steps.sample_columns(result, chosen.shape[-1])
-        self.note(steps.EXPERTS, layer, relative_error(ours[rows], theirs[rows]))
+        self.errors[steps.EXPERTS][layer] = relative_error(ours[rows], theirs[rows])
 
 
 @torch.no_grad()
@@ -69,10 +67,10 @@ def compare(reference: Reference, trace: steps.Trace, layer_done: Callable[[], N
     batch, positions = torch.tensor([trace.tokens] * 2), torch.tensor(trace.positions)
     logits = reference.model(batch, use_cache=False, logits_to_keep=positions).logits
     ours = torch.tensor(trace.logits)
-    comparison.note(steps.HEAD, None, relative_error(ours, logits[LED]))
+    comparison.errors[steps.HEAD][None] = relative_error(ours, logits[LED])
     expected = logits[FREE].log_softmax(-1)
     divergence = (expected.exp() * (expected - ours.log_softmax(-1))).sum(-1).mean()
-    comparison.note(steps.LOGITS, None, abs(divergence.item()))
+    comparison.errors[steps.LOGITS][None] = abs(divergence.item())
     return comparison.errors
 
 

@@ -11,14 +11,12 @@ from pyrite.daemon.system import total_memory
 from pyrite.shared.checkpoint.index import Index
 from pyrite.shared.errors import PyriteError
 from pyrite.shared.plan import Plan
-from pyrite.shared.requests import Raw
 from pyrite.shared.terminal.spinner import Spinner
-from pyrite.tools.passages import first_tokens, passages
+from pyrite.tools.embedded import tokenize
 from pyrite.tools.verify import report
 from pyrite.tools.verify.compare import compare
 from pyrite.tools.verify.reference import Reference
 from pyrite.tools.verify.trace import trace
-from pyrite.worker.text import Text
 
 POOL_SHARE = 8  # the default pool holds one in this many experts, so that slots are used again
 
@@ -29,7 +27,7 @@ def run(
     """What was compared, in words, and how far apart each step was."""
     transformers.logging.set_verbosity_error()
     index = Index(folder)
-    tokens = _tokens(index, text, length)
+    [tokens] = tokenize(index, text, 1, length, "--tokens")
     plan = _plan(index, backend, memory, len(tokens))
     reference = Reference(folder)  # first, since it may refuse the model
     spinner.text = "Running Pyrite"
@@ -45,12 +43,6 @@ def run(
         f"transformers {transformers.__version__} in float32"
     )
     return sides, report.rows(errors, report.FLOAT32 if _is_float32(index) else report.SIXTEEN_BIT)
-
-
-def _tokens(index: Index, text: Path | None, length: int) -> list[int]:
-    (passage,) = passages(text, 1, length)
-    encoder = Text(index.checkpoint.folder, index.checkpoint.config)
-    return first_tokens(encoder.encode(Raw(passage)).tokens if passage else [], length, "--tokens")
 
 
 def _plan(index: Index, backend: str, memory: int | None, context: int) -> Plan:

@@ -7,7 +7,7 @@ import pytest
 
 from pyrite.shared.errors import PyriteError
 from pyrite.tools.bench.children import TOOLS
-from pyrite.tools.bench.summary import describe
+from pyrite.tools.bench.cli import describe
 from pyrite.tools.passages import passages
 
 

@@ -8,8 +8,9 @@ from click.testing import CliRunner
 from pyrite.daemon.planner import Planner
 from pyrite.shared.checkpoint.index import Index
 from pyrite.shared.sizes import MiB, parse_size
+from pyrite.tools import bandwidth
 from pyrite.tools.cli import main
-from pyrite.tools.doctor import bandwidth, sketch
+from pyrite.tools.doctor import sketch
 from pyrite.tools.doctor.forecast import Machine, forecast
 from pyrite.tools.lab.checkpoints import DEEPSEEK_V2_LITE
 from pyrite.tools.pack.packer import pack

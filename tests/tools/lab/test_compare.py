@@ -11,9 +11,9 @@ from pyrite.tools.bench.children import run
 from pyrite.tools.bench.memory import memory_cgroup
 from pyrite.tools.lab import cap, cases
 from pyrite.tools.lab.checkpoints import build_wide
+from pyrite.tools.lab.cli import select
 from pyrite.tools.lab.compare import Comparison, trials_of
 from pyrite.tools.lab.llama import Llama
-from pyrite.tools.lab.patterns import select
 from pyrite.tools.lab.workloads import NAMES, Workloads
 from support.running import embedded
 
