@@ -172,8 +172,7 @@ class Planner:
         private += sum(4 * m.rows * m.cols for p, m in index.trunk.items() if p.endswith(".gate"))
         private += BYTES_PER_VOCABULARY_ENTRY * self._vocabulary
         if self._backend == "mlx":  # its buffer cache, and the experts that it copies or decodes
-            kind = index.first_expert["down"].format.kind
-            unpacks = not self._zero_copy or kind in ("lossless", "fp8")
+            unpacks = not self._zero_copy or index.first_expert["down"].format.decoded
             private += 64 * MiB + 2 * COPIED_BLOCKS * self.slot_bytes * unpacks
         listing = BYTES_PER_TENSOR * len(index.checkpoint.tensors)
         return SERVICE_BYTES + listing + self._workers * (WORKER_BYTES + listing + private)

@@ -7,7 +7,7 @@ In any format, a matrix may also have a `bias` for each row, which is added to t
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from msgspec import Struct
 
@@ -29,6 +29,8 @@ class Format(Struct, frozen=True, kw_only=True):
     bits: int = 0  # of one weight, where the format offers a choice
     group: int = 1  # the columns that share a scale, or that are packed together
     tile_rows: int = 1  # the rows that share a scale
+    decoded: ClassVar[bool] = True  # MLX may have to write the weights out before it multiplies
+    has_floats: ClassVar[bool] = False  # the type of its weights or scales is the model's own
 
     @property
     def kind(self) -> str:
@@ -54,6 +56,8 @@ Found = tuple[Format, int, int]  # with the matrix's rows and columns
 class Dense(Format, frozen=True):
     """Each weight is a float."""
 
+    decoded, has_floats = False, True
+
     @classmethod
     def recognise(cls, path: str, tensors: Tensors, config: Config) -> Found | None:
         weight = tensors["weight"]
@@ -74,6 +78,8 @@ class Lossless(Format, frozen=True):
     escapes  The exponents of the weights whose code is 7, in order.
     """
 
+    has_floats = True
+
     @classmethod
     def recognise(cls, path: str, tensors: Tensors, config: Config) -> Found | None:
         return (LOSSLESS, *_folded(tensors["weight"])) if "codes" in tensors else None
@@ -90,6 +96,8 @@ class Lossless(Format, frozen=True):
 
 class Affine(Format, frozen=True):
     """MLX's format: a little-endian stream of `bits`-bit integers q, and w = q * scale + bias."""
+
+    decoded, has_floats = False, True
 
     @classmethod
     def recognise(cls, path: str, tensors: Tensors, config: Config) -> Found | None:
@@ -136,6 +144,8 @@ class Fp8(Format, frozen=True):
 
 class Mxfp4(Format, frozen=True):
     """Two E2M1 weights in a byte, with the low nibble first, and an E8M0 scale for each 32."""
+
+    decoded = False
 
     @classmethod
     def recognise(cls, path: str, tensors: Tensors, config: Config) -> Found | None:

@@ -51,7 +51,7 @@ class Index:
         """Only a float32 model caches its keys in more than 16 bits."""
         embedding = self.matrices[self.embedding]
         tensors = list(embedding.tensors.values())
-        if embedding.format.kind in ("mxfp4", "fp8"):  # which have no float type of their own
+        if not embedding.format.has_floats:
             tensors = [t for name, t in self.vectors.items() if name.endswith("norm.weight")]
         return DTYPES["F32" if any(tensor.dtype == "F32" for tensor in tensors) else "BF16"]
 

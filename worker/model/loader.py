@@ -224,7 +224,7 @@ class Loader:
     def _mismatch(self, expected: str) -> PyriteError:
         return PyriteError(
             f"The weights in {self._index.checkpoint.folder} do not match its config.json, which "
-            f"calls for {expected}. Download the model again."
+            f"calls for {expected}. Check the config, or download the model again."
         )
 
 

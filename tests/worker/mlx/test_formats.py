@@ -60,8 +60,8 @@ def test_only_decoded_formats_make_a_temporary(case):
     mx.reset_peak_memory()
     mx.eval(multiply(x, matrix))
     format, scales = matrix.format, matrix.arrays.get("scales")
-    decoded = format.kind == "fp8" and (scales.dtype != mx.uint8 or format.group < 32)
-    bytes_per_weight = 5 if decoded or format.kind == "lossless" else 0.2
+    as_mxfp8 = format.kind == "fp8" and scales.dtype == mx.uint8 and format.group >= 32
+    bytes_per_weight = 5 if format.decoded and not as_mxfp8 else 0.2
     assert mx.get_peak_memory() - before < bytes_per_weight * ROWS * COLS
 
 
