@@ -93,7 +93,7 @@ class Generate(Message):
     logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None  # the alternatives for each token
     echo: bool = False  # send the prompt first, with its logprobs if those are asked for
     feed: list[int] = []  # for benchmarks: take these tokens in place of sampled ones
-    overlap: bool = True  # for benchmarks: False reads a layer, then computes it, with no lookahead
+    overlap: bool = True  # for benchmarks: False reads a layer, then computes it, with no prefetch
     reuse: bool = True  # start from a cached prefix, and cache this one
     save: bool = True  # False keeps this request's KV cache off the disk
     chat: str = ""  # the saved chat that this belongs to, so that deleting it deletes its KV cache

@@ -83,7 +83,7 @@ def test_a_conversion_matches_stock_mlx_lm(conversions, name, form, backend):
 
 @pytest.mark.cpu_only
 @pytest.mark.parametrize("name", NAMES)
-def test_lookahead_guesses_experts_and_nothing_takes_the_slow_path(tiny_model, name, monkeypatch):
+def test_prefetch_guesses_experts_and_nothing_takes_the_slow_path(tiny_model, name, monkeypatch):
     right, slow = [], set()
 
     def score(distance, ranked, chosen):

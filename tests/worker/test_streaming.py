@@ -1,4 +1,4 @@
-"""The pool, the cache and the lookahead must never change a result."""
+"""The pool, the cache and prefetch must never change a result."""
 
 from functools import partial
 

@@ -18,7 +18,7 @@ MOST_LOGITS = 256  # rows, each of which can take a megabyte in several copies
 
 
 def trace(index: Index, plan: Plan, tokens: list[int]) -> steps.Trace:
-    # By step and layer. A later call replaces an earlier one, which was the lookahead's.
+    # By step and layer. A later call replaces an earlier one, which was prefetch's.
     latest: dict[tuple[str, int], Array] = {}
 
     def record(step: str, layer: int, arguments: Any, result: Any) -> None:
