@@ -39,12 +39,12 @@ ROUTES = [
 ]
 IMPATIENT = (
     "from resource import RLIMIT_NOFILE as FILES, getrlimit, setrlimit\n"
-    "from pyrite.client.gateway import relay, server\n"
+    "from pyrite.client.gateway import relay\n"
     "from pyrite.client.gateway.memory import accounts\n"
     "setrlimit(FILES, (1024, getrlimit(FILES)[1]))\n"  # the daemon raises it for its children
     "accounts.FREE_BYTES = 60 << 20\n"  # the daemon lends nothing to a gateway that is not its own
     "relay.KEEP_ALIVE_SECONDS = 0.1\n"
-    "server.main()"
+    "import runpy; runpy.run_module('pyrite.client.gateway', run_name='__main__')"
 )
 
 
