@@ -1,7 +1,7 @@
 """Child processes for work whose cost a client decides: templates, tokenizing and grammars.
 
 Each has a limit on its memory and its time, and takes only its own request with it if it dies.
-They are forked from one process that holds the tokenizer, so each starts in a millisecond or two.
+They are forked from one process that holds the tokenizer, so none has to load it again.
 """
 
 import gc
